@@ -1,0 +1,132 @@
+"""NumPy arrays: used in place by a CPU device, and copied to and from any other."""
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+
+from miopy import dtypes
+from miopy.arrays.place import Array, Arrays, Call, Place, kind_error, overlap_error, refuse_repeats
+from miopy.engine import Engine
+from miopy.errors import BadParameterError
+from miopy.runtime.interface import Buffer, Workspace
+from miopy.runtime.opencl import OpenCLStream, as_bytes
+
+# Results start on a cache line, so that no vector store straddles two.
+_ALIGNMENT = 64
+
+
+def dense(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
+    """The array itself if kernels can read it as it lies, else a copy that they can."""
+    if dtype is not None and array.dtype != dtypes.NUMPY[dtype]:
+        return np.ascontiguousarray(dtypes.convert(array, dtype))
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+class HostPlace(Place):
+    stream: OpenCLStream
+
+    def __init__(self, engine: Engine, stream: OpenCLStream, fetch: Callable[[Array], np.ndarray]) -> None:
+        """`fetch` brings an array of any other kind to the host."""
+        self.engine, self.stream, self._fetch = engine, stream, fetch
+        self._in_place = engine.device.is_cpu
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return np.ascontiguousarray(dtypes.convert(array, dtype)).reshape(array.shape)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def run(self, call: Call, arrays: Arrays, out: Array | None, workspace: Array | None) -> Array:
+        stream, buffers = self.stream, call.resident.copy()
+        for name, array in arrays.items():
+            if type(array) is not np.ndarray:
+                arrays[name] = self._fetch(array)
+        in_residual = out is not None and _check_out(out, arrays)
+        scratch = None if workspace is None else self._workspace(workspace, arrays, out)
+        result = out if out is not None and dense(out) is out else _allocate(call)
+        if not result.size:
+            return result if out is None else out
+
+        # The list keeps copies alive for as long as a kernel may read them.
+        inputs = [
+            (name, dense(array, call.accumulator if name == "bias" else None))
+            for name, array in arrays.items()
+        ]
+        for name, array in inputs:
+            buffers[name] = self._buffer(array)
+        if in_residual and result is out:
+            buffers[call.result] = buffers["residual"]
+        else:
+            buffers[call.result] = self._buffer(result) if self._in_place else stream.allocate(result.nbytes)
+        try:
+            with stream.lock:
+                call.executable.run(stream, buffers, scratch)
+            stream.download(buffers[call.result], result)
+        except BaseException:
+            stream.finish()  # Even an interrupt must not free memory under a running kernel.
+            raise
+        if out is None or result is out:
+            return result
+        out[...] = result
+        return out
+
+    def _buffer(self, array: np.ndarray) -> Buffer:
+        if not self._in_place or not array.size:
+            return self.stream.upload(array)
+        if array.flags.writeable:
+            return self.stream.share(as_bytes(array))
+        # Intel's runtime copies a buffer that is declared read-only. No kernel writes to an input.
+        return self.stream.share((ctypes.c_char * array.nbytes).from_address(array.ctypes.data))
+
+    def _workspace(self, workspace: Array, arrays: Arrays, out: Array | None) -> Workspace | None:
+        """Another device cannot use the host's memory, so there the array only sets the limit."""
+        if not isinstance(workspace, np.ndarray):
+            return None
+        if not (workspace.flags.c_contiguous and workspace.flags.writeable) or workspace.dtype.hasobject:
+            raise BadParameterError(
+                "workspace is a strided, read-only or object array; it must be plain writable memory"
+            )
+        for name, array in (*arrays.items(), ("out", out)):
+            if array is not None and _overlap(workspace, array):
+                raise overlap_error("workspace", name)
+        if not self._in_place or not workspace.size or workspace.ctypes.data % 8:
+            return None
+        return Workspace(self._buffer(workspace), workspace.nbytes, self._carver(as_bytes(workspace)))
+
+    def _carver(self, memory: np.ndarray) -> Callable[[Buffer, int, int], Buffer]:
+        return lambda _, offset, nbytes: self.stream.share(memory[offset : offset + nbytes])
+
+
+def _allocate(call: Call) -> np.ndarray:
+    nbytes = call.size * call.dtype.itemsize
+    if nbytes < 65536:
+        return np.empty(call.shape, call.dtype)
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(call.shape, call.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def _overlap(first: np.ndarray, second: np.ndarray) -> bool:
+    try:
+        return np.may_share_memory(first, second) and np.shares_memory(first, second, max_work=10**5)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _check_out(out: Array, arrays: Arrays) -> bool:
+    """Refuses a destination that cannot be one. True if it is the residual."""
+    if not isinstance(out, np.ndarray):
+        raise kind_error("out", out, "a NumPy array")
+    if not out.flags.writeable:
+        raise BadParameterError("out is read-only; it must be writable")
+    refuse_repeats(out, out.strides)
+    in_residual = False
+    for name, array in arrays.items():
+        if _overlap(out, array):
+            in_residual = name == "residual" and array.__array_interface__ == out.__array_interface__
+            if not in_residual:
+                raise overlap_error("out", name)
+    return in_residual

@@ -1,0 +1,105 @@
+"""What all kinds of array share: a prepared call, and the interface that runs one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from miopy.arguments import Shape
+from miopy.engine import Engine
+from miopy.errors import BadParameterError
+from miopy.execution import Executable
+from miopy.problem import ConvProblem
+from miopy.runtime.interface import Buffer, Buffers, Stream
+from miopy.solvers.steps.copying import StridedView, copy_launch
+
+# A NumPy array, a pyopencl array or a PyTorch tensor.
+Array = Any
+Arrays = dict[str, Array]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """All that is known of a call before its arrays are."""
+
+    problem: ConvProblem
+    executable: Executable
+    # Buffers that stay from call to call: the activation's parameters, and a Convolution's weights and bias.
+    resident: Buffers
+    # The result's name in the plan, and its form as the caller sees it.
+    result: str
+    shape: Shape
+    strides: Shape
+    size: int
+    dtype: np.dtype[Any]
+    accumulator: str
+
+
+class Place(ABC):
+    engine: Engine
+    stream: Stream
+
+    @abstractmethod
+    def run(self, call: Call, arrays: Arrays, out: Array | None, workspace: Array | None) -> Array:
+        """Runs the call on inputs of any kind, by their names in the plan, and gives a result of this kind."""
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: str) -> Array:
+        """A dense copy of an array of this kind, in another type."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> np.ndarray:
+        """An array of this kind as NumPy's, which may share its memory."""
+
+    def copy(
+        self, shape: Shape, source: Buffer, reading: StridedView, target: Buffer, writing: StridedView
+    ) -> None:
+        """Queues a converting copy between views of the buffers "source" and "target"."""
+        key: Hashable = (shape, reading, writing)
+        executable = self.engine.utility(
+            key, lambda: copy_launch(shape, reading, writing, self.engine.device)
+        )
+        with self.stream.lock:
+            executable.run(self.stream, {"source": source, "target": target})
+
+
+def overlap_error(argument: str, other: str) -> BadParameterError:
+    allowed = (
+        "; it may be the residual itself, but must be apart from every other array"
+        if argument == "out"
+        else ""
+    )
+    return BadParameterError(
+        f"{argument} overlaps {'dy' if other == 'y' else other} in memory{allowed or '; it must be apart from it'}"
+    )
+
+
+def kind_error(argument: str, given: Array, wanted: str) -> BadParameterError:
+    return BadParameterError(
+        f"{argument} is {type(given).__name__}; with this first array it must be {wanted}"
+    )
+
+
+def byte_range(shape: Shape, strides: Shape, offset: int, itemsize: int) -> tuple[int, int]:
+    """The first byte that a view touches, and the one after its last."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return offset + sum(min(reach, 0) for reach in reaches), offset + sum(
+        max(reach, 0) for reach in reaches
+    ) + itemsize
+
+
+def ranges_meet(first: tuple[int, int], second: tuple[int, int]) -> bool:
+    return max(first[0], second[0]) < min(first[1], second[1])
+
+
+def refuse_repeats(out: Array, strides: Shape) -> None:
+    if 0 not in out.shape and any(
+        stride == 0 and extent > 1 for extent, stride in zip(out.shape, strides, strict=True)
+    ):
+        raise BadParameterError(
+            f"out has strides {strides}, so its elements share memory; it must not be broadcast"
+        )

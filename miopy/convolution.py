@@ -1,0 +1,195 @@
+"""Convolution: a layer that owns its weights."""
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from miopy import arguments, dtypes
+from miopy.activation import Activation, as_activation, parameter_array
+from miopy.arrays import host
+from miopy.arrays.place import Array, Call, Place
+from miopy.calls import PaddingLike, Steps
+from miopy.dispatch import OPERANDS, as_array, call_of, checked_solver, hashable, out_spec, workspace_size
+from miopy.engine import Engine, remember
+from miopy.errors import BadParameterError
+from miopy.execution import Executable
+from miopy.handle import Handle, resolved
+from miopy.problem import ConvProblem
+from miopy.request import Request, Spec, describe, smallest_input
+from miopy.runtime.interface import Buffers
+from miopy.search import candidates
+from miopy.search.candidates import Candidate, FindResult
+
+
+class Convolution:
+    """A convolution with fixed weights, which it copies now and packs once for the kernels that it runs.
+
+    The keywords are those of `convolution_forward`, or with `transposed=True` of `convolution_transpose`.
+    `out` and `workspace` set defaults for the calls.
+    """
+
+    def __init__(
+        self,
+        w: Array,
+        bias: Array | None = None,
+        *,
+        activation: str | Activation | None = None,
+        transposed: bool = False,
+        output_padding: Steps = 0,
+        stride: Steps = 1,
+        padding: PaddingLike = 0,
+        dilation: Steps = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        layout: str | None = None,
+        weight_layout: str | None = None,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        workspace: Array | None = None,
+        math: str = "default",
+        deterministic: bool = False,
+        solver: str | FindResult | None = None,
+        handle: Handle | None = None,
+    ) -> None:
+        options = (
+            stride,
+            padding,
+            dilation,
+            groups,
+            padding_mode,
+            layout,
+            weight_layout,
+            out_dtype,
+            math,
+            deterministic,
+        )
+        self._options: Any = hashable(options)
+        self._kind = "transpose" if arguments.flag("transposed", transposed) else "forward"
+        self._output_padding = hashable(output_padding)
+        if not transposed and np.any(output_padding):
+            raise BadParameterError(f"output_padding is {output_padding!r}; it needs transposed=True")
+        self._activation, self._solver = as_activation(activation), checked_solver(solver)
+        self._out, self._workspace = out, workspace
+        given = {"w": as_array("w", w)} | ({} if bias is None else {"bias": as_array("bias", bias)})
+        self._specs = {name: (array.shape, array.dtype) for name, array in given.items()}
+        self._check_arguments()
+
+        self._handle = resolved(handle)
+        self._home = self._handle._place_of(given["w"])
+        self._arrays = {
+            name: host.dense(self._handle._to_host(array)).copy() for name, array in given.items()
+        }
+        self._lock = threading.RLock()
+        self._calls: dict[Hashable, Call] = {}
+        # What `prepare` has promised, which is never evicted.
+        self._promised: dict[tuple[Engine, ConvProblem], Executable] = {}
+        self._buffers: dict[Hashable, Buffers] = {}
+
+    def __call__(
+        self,
+        x: Array,
+        residual: Array | None = None,
+        out: Array | None = None,
+        workspace: Array | None = None,
+    ) -> Array:
+        x = as_array("x", x)
+        arrays, residual_spec = {OPERANDS[self._kind][0]: x}, None
+        if residual is not None:
+            arrays["residual"] = residual = as_array("residual", residual)
+            residual_spec = (residual.shape, residual.dtype)
+        out = self._out if out is None else out
+        workspace = self._workspace if workspace is None else workspace
+        place = self._handle._place_of(x)
+        key = (place.engine, (x.shape, x.dtype), residual_spec, None if out is None else out_spec(out))
+        call = self._calls.get(key) or self._prepare_call(place, key)
+        if workspace is not None and workspace_size(workspace) < call.executable.workspace_bytes:
+            raise BadParameterError(
+                f"workspace has {workspace_size(workspace)} bytes; for x of shape {tuple(x.shape)} this layer needs "
+                f"{call.executable.workspace_bytes}, as workspace_bytes(x_shape) tells"
+            )
+        return place.run(call, arrays, out, workspace)
+
+    def problem(self, x_shape: Sequence[int], dtype: Any = None, residual: bool = False) -> ConvProblem:
+        """The problem of a call on such an input. `dtype` is the input's, by default that of the weights."""
+        x = (arguments.shape("x_shape", x_shape), self._specs["w"][1] if dtype is None else dtype)
+        return self._describe(x, None, None)[0].replace(residual=residual)
+
+    def prepare(self, x_shape: Sequence[int], dtype: Any = None) -> None:
+        """Chooses, compiles and packs now, so that such inputs never wait for that, with or without a residual."""
+        self._promise(x_shape, dtype)
+
+    def workspace_bytes(self, x_shape: Sequence[int], dtype: Any = None) -> int:
+        """The scratch that such an input needs. It prepares the shape, so the answer holds from then on."""
+        return max(executable.workspace_bytes for executable in self._promise(x_shape, dtype))
+
+    def _describe(
+        self, x: Spec, residual: Spec | None, out: Spec | None
+    ) -> tuple[ConvProblem, tuple[int, ...]]:
+        w, bias = self._specs["w"], self._specs.get("bias")
+        request = Request(
+            self._kind, x, w, self._output_padding, bias, residual, out, self._activation, self._options
+        )
+        problem, shape = describe(request, packed_weights=True)
+        parameter_array(self._activation, problem.result_channels, problem.activation_dtype)
+        return problem, shape
+
+    def _check_arguments(self) -> None:
+        """Describes a stand-in input, so that a mistake is reported where it was made."""
+        self._describe(smallest_input(self._kind, self._specs["w"], self._options), None, None)
+
+    def _prepare_call(self, place: Place, key: tuple[Engine, Spec, Spec | None, Spec | None]) -> Call:
+        problem, shape = self._describe(*key[1:])
+        with self._lock:
+            executable = self._promised.get((place.engine, problem))
+            executable = executable or place.engine.executable(
+                problem, self._solver, self._handle.workspace_limit
+            )
+            call = call_of(place, problem, shape, executable, self._activation)
+            call = replace(call, resident=call.resident | self._weights(place, problem, executable))
+            remember(self._calls, key, call)
+        return call
+
+    def _promise(self, x_shape: Sequence[int], dtype: Any) -> list[Executable]:
+        engine, limit = self._home.engine, self._handle.workspace_limit
+        plain, with_residual = (self.problem(x_shape, dtype, residual) for residual in (False, True))
+        with self._lock:
+            if (engine, plain) not in self._promised:
+                chosen = engine.choice(plain, self._solver, limit).candidate
+                for problem, candidate in (
+                    (with_residual, self._like(chosen, with_residual)),
+                    (plain, chosen),
+                ):
+                    executable = Executable(candidate.plan, engine.compiler)
+                    self._weights(self._home, problem, executable)
+                    self._promised[engine, problem] = executable
+                self._calls.clear()
+        return [self._promised[engine, problem] for problem in (plain, with_residual)]
+
+    def _like(self, chosen: Candidate, problem: ConvProblem) -> Candidate:
+        """A residual hardly changes the ranking, so it gets no search of its own unless it must."""
+        engine, limit = self._home.engine, self._handle.workspace_limit
+        same = candidates.stored_candidate(chosen.solver.name, chosen.config, problem, engine.device)
+        if (
+            same
+            and candidates.fits(same.plan, engine.device, limit)
+            and not engine.finder.stored(problem, limit)
+        ):
+            return same
+        return engine.choice(problem, self._solver if same else None, limit).candidate
+
+    def _weights(self, place: Place, problem: ConvProblem, executable: Executable) -> Buffers:
+        """The weights and the bias on the device. Shapes whose plans pack alike share one packed copy."""
+        plain_key, packed_key = (place.engine, problem.accumulator), (place.engine, executable.packing)
+        if plain_key not in self._buffers:
+            arrays = self._arrays.items()
+            dense = {
+                name: dtypes.convert(array, problem.accumulator) if name == "bias" else array
+                for name, array in arrays
+            }
+            self._buffers[plain_key] = {name: place.stream.upload(array) for name, array in dense.items()}
+        if packed_key not in self._buffers:
+            self._buffers[packed_key] = executable.pack(place.stream, self._buffers[plain_key])
+        return self._buffers[plain_key] | self._buffers[packed_key]

@@ -1,0 +1,113 @@
+"""The public face of find and tuning."""
+
+import math
+from typing import Any
+
+from miopy import arguments
+from miopy.engine import Engine
+from miopy.errors import BadParameterError, NotFoundError
+from miopy.handle import Handle, checked_limit, resolved
+from miopy.problem import ConvProblem
+from miopy.runtime import environment
+from miopy.search import explanation, policy, tuner
+from miopy.search.candidates import FindResult, check_fits
+from miopy.search.explanation import Explanation
+from miopy.search.finder import Progress, Ranking, no_progress
+from miopy.search.strategies import STRATEGIES
+from miopy.solvers import registry
+
+
+def applicable_solvers(problem: ConvProblem, *, handle: Handle | None = None) -> list[str]:
+    """The names of the solvers that can run the problem on the handle's device."""
+    return [solver.name for solver in registry.applicable(problem, _engine(problem, resolved(handle)).device)]
+
+
+def find(
+    problem: ConvProblem,
+    force: bool = False,
+    workspace_limit: int | None = None,
+    *,
+    handle: Handle | None = None,
+    progress: Progress = no_progress,
+) -> list[FindResult]:
+    """Every applicable solver, verified and timed, fastest first. A stored ranking is reused unless `force`."""
+    handle = resolved(handle)
+    engine, limit = _engine(problem, handle), _limit(workspace_limit, handle)
+    with engine.choosing:
+        if handle.find_mode != "frozen":
+            ranking = engine.finder.rank(problem, limit, force=force, progress=progress)
+        elif force:
+            raise _frozen("find with force=True")
+        elif stored := engine.finder.stored(problem, limit):
+            ranking = stored
+            handle.stats.find_db_hits += 1
+        else:
+            raise policy.frozen_miss(engine.finder, problem)
+    return _results(ranking, handle)
+
+
+def tune(
+    problem: ConvProblem,
+    budget_s: float = 30,
+    strategy: str = "guided",
+    *,
+    solver: str | None = None,
+    seed: int = 0,
+    workspace_limit: int | None = None,
+    handle: Handle | None = None,
+    progress: Progress = no_progress,
+) -> list[FindResult]:
+    """Searches the configs of the leading solvers, or of one, and stores the best. Returns as `find` does."""
+    handle = resolved(handle)
+    engine, limit = _engine(problem, handle), _limit(workspace_limit, handle)
+    if handle.find_mode == "frozen":
+        raise _frozen("tune")
+    budget: Any = budget_s
+    if isinstance(budget, bool | str) or not hasattr(budget, "__float__") or not 0 <= budget < math.inf:
+        raise BadParameterError(f"budget_s is {budget_s!r}; it must be a number of seconds, 0 or more")
+    walk = STRATEGIES[arguments.choice("strategy", strategy, [*STRATEGIES])]
+    seed = arguments.integer("seed", seed, 0)
+    with engine.choosing:
+        name = (
+            None
+            if solver is None
+            else policy.forced(engine.finder, problem, solver, limit).candidate.solver.name
+        )
+        try:
+            ranking = tuner.tune(
+                engine.finder, problem, limit, float(budget), walk, solver=name, seed=seed, progress=progress
+            )
+        finally:
+            engine.forget_choices()
+    return _results(ranking, handle)
+
+
+def explain(problem: ConvProblem, *, handle: Handle | None = None) -> Explanation:
+    """What a call would run and why, with each refusal's reason. Print it. It times and compiles nothing."""
+    handle = resolved(handle)
+    return explanation.explain(
+        _engine(problem, handle).finder, problem, handle.find_mode, handle.workspace_limit
+    )
+
+
+def _engine(problem: Any, handle: Handle) -> Engine:
+    if not isinstance(problem, ConvProblem):
+        raise BadParameterError(f"problem is {problem!r}; it must be a miopy.ConvProblem")
+    environment.refuse_if_forked()
+    check_fits(problem, handle.device)
+    return handle._engine
+
+
+def _limit(given: Any, handle: Handle) -> int:
+    return checked_limit(given, handle.workspace_limit)
+
+
+def _frozen(what: str) -> NotFoundError:
+    return NotFoundError(
+        f"{what} times kernels, which the frozen find mode forbids; use a handle in another mode"
+    )
+
+
+def _results(ranking: Ranking, handle: Handle) -> list[FindResult]:
+    handle._forget_choices()
+    return [FindResult.of(timing) for timing in ranking.record.ranking]

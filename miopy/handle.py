@@ -1,0 +1,205 @@
+"""The Handle: a device, the databases, and the settings that calls run under."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+
+from miopy import arguments
+from miopy.arrays.host import HostPlace
+from miopy.arrays.opencl import OpenCLPlace
+from miopy.arrays.place import Array, Place
+from miopy.db.binaries import BinaryStore
+from miopy.db.database import Database
+from miopy.db.folder import Folder, home_paths
+from miopy.device import Device
+from miopy.engine import Engine, remember
+from miopy.errors import BadParameterError, DeviceError
+from miopy.execution import Compiler
+from miopy.kernels import Source
+from miopy.runtime import discovery, environment
+from miopy.runtime.interface import Runtime
+from miopy.runtime.opencl import OpenCLRuntime, OpenCLStream
+from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT
+from miopy.search.policy import FIND_MODES
+from miopy.stats import Stats
+
+_PROBE = Source("probe", "kernel void probe(global float *p) { p[get_global_id(0)] = 1; }")
+_MOST_QUEUES = 32
+
+
+class Handle:
+    """Owns a device, the databases and the caches. Threads may share one.
+
+    `device` is a pyopencl device, "cpu", "gpu", an index, or part of a device's or platform's name. `queue`
+    gives a pyopencl queue to use instead. `workspace_limit` bounds each call's scratch, in bytes.
+    """
+
+    def __init__(
+        self,
+        device: cl.Device | str | int | None = None,
+        queue: cl.CommandQueue | None = None,
+        find_mode: str | None = None,
+        home: str | os.PathLike[str] | None = None,
+        workspace_limit: int | None = None,
+    ) -> None:
+        _configure_logging()
+        mode = find_mode if find_mode is not None else os.environ.get("MIOPY_FIND_MODE") or "hybrid"
+        self._find_mode = arguments.choice("find_mode (or MIOPY_FIND_MODE)", mode, FIND_MODES)
+        self._workspace_limit = checked_limit(workspace_limit, DEFAULT_WORKSPACE_LIMIT)
+        if home is not None and not isinstance(home, str | os.PathLike):
+            raise BadParameterError(f"home is {home!r}; it must be a folder's path")
+        records, binaries = (Folder(path, read_only=self._find_mode == "frozen") for path in home_paths(home))
+        self._database, self._binaries = Database(records), BinaryStore(binaries)
+        self._stats = Stats()
+        self._lock = threading.RLock()
+        self._engines: dict[Hashable, Engine] = {}
+        self._places: dict[Hashable, Place] = {}
+        self._queue = self._checked_queue(queue, device) if queue is not None else self._open(device)
+        self._own_place = self._new_queue_place(self._queue)
+        self._engine = self._own_place.engine
+        self._host = HostPlace(self._engine, self._own_place.stream, self._to_host)
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """The queue that calls on NumPy arrays use."""
+        return self._queue
+
+    @property
+    def device(self) -> Device:
+        return self._engine.device
+
+    @property
+    def stats(self) -> Stats:
+        return self._stats
+
+    @property
+    def find_mode(self) -> str:
+        return self._find_mode
+
+    @property
+    def workspace_limit(self) -> int:
+        return self._workspace_limit
+
+    def __repr__(self) -> str:
+        return f"Handle({self.device.name!r}, find_mode={self._find_mode!r})"
+
+    def _checked_queue(self, queue: Any, device: Any) -> cl.CommandQueue:
+        if not isinstance(queue, cl.CommandQueue):
+            raise BadParameterError(f"queue is {queue!r}; it must be a pyopencl.CommandQueue")
+        environment.note_opened()
+        if device is not None and queue.device not in _devices(device):
+            raise BadParameterError(
+                f"device is {device!r}, but queue is on {queue.device.name}; give one of them"
+            )
+        return queue
+
+    def _open(self, wanted: Any) -> cl.CommandQueue:
+        """A queue on the first matching device whose driver can build a kernel."""
+        failures = []
+        for device in _devices(wanted if wanted is not None else os.environ.get("MIOPY_DEVICE")):
+            try:
+                runtime = OpenCLRuntime(cl.Context([device]), device)
+                Compiler(runtime, self._binaries, Stats()).program(_PROBE)
+                # Kept from here on: in Intel's runtime a queue does not keep its context alive.
+                self._engines[runtime.context, device] = self._new_engine(runtime)
+                return cl.CommandQueue(runtime.context, device)
+            except (cl.Error, DeviceError) as error:
+                failures.append(f"Passed over {device.name}: {str(error)[:300]}\n")
+        raise DeviceError(
+            f"miopy found no working OpenCL device.\n{''.join(failures)}{discovery.INSTALL_ADVICE}"
+        )
+
+    def _new_engine(self, runtime: Runtime) -> Engine:
+        return Engine(runtime, self._database, self._binaries, self._stats, self._find_mode)
+
+    def _new_queue_place(self, queue: cl.CommandQueue) -> OpenCLPlace:
+        key = (queue.context, queue.device)
+        engine = self._engines.get(key) or self._new_engine(OpenCLRuntime(*key))
+        remember(self._engines, key, engine, _MOST_QUEUES)
+        assert isinstance(engine.runtime, OpenCLRuntime)
+        return OpenCLPlace(engine, OpenCLStream(engine.runtime, queue), self._to_host)
+
+    def _place_of(self, array: Array) -> Place:
+        """Where a call whose first array is this one runs."""
+        environment.refuse_if_forked()
+        if isinstance(array, np.ndarray):
+            return self._host
+        if isinstance(array, cl_array.Array):
+            key: Any = array.queue
+            if key is None and array.context != self._own_place.stream.context:
+                raise BadParameterError(
+                    "the first array has no queue, nor the handle's context; use .with_queue()"
+                )
+            if key is None or key == self._queue:
+                return self._own_place
+        else:
+            key = "torch"
+        place = self._places.get(key)
+        if place is None:
+            with self._lock:
+                place = self._places.get(key) or self._new_place(key)
+                remember(self._places, key, place, _MOST_QUEUES)
+        return place
+
+    def _new_place(self, key: Any) -> Place:
+        if isinstance(key, cl.CommandQueue):
+            return self._new_queue_place(key)
+        from miopy.arrays.torch_cpu import TorchCpuPlace
+
+        return TorchCpuPlace(self._host)
+
+    def _to_host(self, array: Array) -> np.ndarray:
+        return self._place_of(array).to_host(array)
+
+    def _forget_choices(self) -> None:
+        for engine in list(self._engines.values()):
+            engine.forget_choices()
+
+
+def _devices(wanted: Any) -> list[cl.Device]:
+    if isinstance(wanted, cl.Device):
+        environment.note_opened()
+        return [wanted]
+    return discovery.matching(wanted)
+
+
+def checked_limit(given: Any, default: int) -> int:
+    return default if given is None else arguments.integer("workspace_limit", given, 0, most=2**63)
+
+
+def _configure_logging() -> None:
+    level, logger = os.environ.get("MIOPY_LOG"), logging.getLogger("miopy")
+    if level and not logger.handlers:
+        logger.setLevel(
+            arguments.choice("MIOPY_LOG", level, ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
+        )
+        logger.addHandler(logging.StreamHandler(sys.stderr))
+
+
+_default: Handle | None = None
+_default_lock = threading.Lock()
+
+
+def default_handle() -> Handle:
+    """The handle of calls that name none. It is made on first use, from the environment variables."""
+    global _default
+    if _default is None:
+        environment.refuse_if_forked()
+        with _default_lock:
+            _default = _default or Handle()
+    return _default
+
+
+def resolved(handle: Handle | None) -> Handle:
+    if handle is None:
+        return _default or default_handle()
+    if not isinstance(handle, Handle):
+        raise BadParameterError(f"handle is {handle!r}; it must be a miopy.Handle")
+    return handle

@@ -1,0 +1,91 @@
+"""OpenCL C templates, and the one function that renders them."""
+
+import functools
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Launch, PerPhase, RunTime
+
+_C_TYPES = {
+    "float16": "ushort",
+    "bfloat16": "ushort",
+    "float32": "float",
+    "float64": "double",
+    "bool": "uchar",
+    "int8": "char",
+    "uint8": "uchar",
+    "int16": "short",
+    "uint16": "ushort",
+    "int32": "int",
+    "uint32": "uint",
+    "int64": "long",
+    "uint64": "ulong",
+    "int8x4": "uint",
+    "uint8x4": "uint",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a compiler is given."""
+
+    kernel: str
+    text: str
+    max_registers: int | None = None
+
+
+def render(launch: Launch, device: Device) -> Source:
+    environment = _environment()
+    variables = {
+        **launch.context,
+        **launch.constants,
+        "device": device,
+        "launch": launch,
+        "run_time": _run_time_sizes(launch),
+        "per_phase": {name: size.values for name, size in launch.sizes.items() if isinstance(size, PerPhase)},
+        "fixed": {name: size for name, size in launch.sizes.items() if isinstance(size, int)},
+    }
+    if launch.source is None:
+        body = environment.get_template(f"{launch.kernel}.cl")
+    else:
+        body = environment.from_string(launch.source)
+    text = environment.get_template("prelude.cl").render(variables) + "\n" + body.render(variables)
+    return Source(launch.kernel, text, launch.max_registers)
+
+
+def sizes_argument(launch: Launch) -> bytes:
+    """The kernel's last argument: the `Sizes` struct that the prelude declares."""
+    values = [0, *_run_time_sizes(launch).values()]
+    return struct.pack(f"={len(values)}{'q' if launch.wide else 'i'}", *values)
+
+
+def _run_time_sizes(launch: Launch) -> dict[str, int]:
+    return {name: size.value for name, size in launch.sizes.items() if isinstance(size, RunTime)}
+
+
+def _lanes(width: int) -> str:
+    """The suffix of a vector type or function; scalars have none."""
+    return "" if width == 1 else str(width)
+
+
+def _c_type(dtype: str, width: int = 1) -> str:
+    return _C_TYPES[dtype] + _lanes(width)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.globals.update(c_type=_c_type, lanes=_lanes, FLOATS=dtypes.FLOATS)
+    return environment

@@ -1,0 +1,105 @@
+{# Reading and writing elements of any type. The 16-bit floats are stored as ushort, so no device needs cl_khr_fp16. #}
+
+{# An expression: `value`, a float, double or integer vector, as `target`. Integers round to even and saturate. #}
+{% macro converted(value, source, target, width) -%}
+{% if c_type(source) == c_type(target) -%}
+{{ value }}
+{%- else -%}
+convert_{{ c_type(target, width) }}{{ "" if target in FLOATS else "_sat_rte" if source in FLOATS else "_sat" }}({{ value }})
+{%- endif %}
+{%- endmacro %}
+
+{# An expression: `width` elements at `pointer`, as they are stored. #}
+{% macro fetched(pointer, dtype, width, aligned) -%}
+{% if width == 1 -%}
+*({{ pointer }})
+{%- elif aligned -%}
+*(global const {{ c_type(dtype, width) }} *)({{ pointer }})
+{%- else -%}
+vload{{ width }}(0, {{ pointer }})
+{%- endif %}
+{%- endmacro %}
+
+{# A statement: the reverse of `fetched`. #}
+{% macro stored(value, pointer, dtype, width, aligned) -%}
+{% if width == 1 -%}
+*({{ pointer }}) = {{ value }};
+{%- elif aligned -%}
+*(global {{ c_type(dtype, width) }} *)({{ pointer }}) = {{ value }};
+{%- else -%}
+vstore{{ width }}({{ value }}, 0, {{ pointer }});
+{%- endif %}
+{%- endmacro %}
+
+{# Defines `name(pointer)`: `width` elements of `dtype` as `target`. `aligned` promises a vector's own alignment. #}
+{% macro reader(name, dtype, target, width=1, aligned=false) %}
+INLINE {{ c_type(target, width) }} {{ name }}(global const {{ c_type(dtype) }} *p) {
+{% if dtype == target %}
+    return {{ fetched("p", dtype, width, aligned) }};
+{% elif dtype == "float16" %}
+    const float{{ lanes(width) }} value = vload{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}(0, (global const half *)p);
+    return {{ converted("value", "float32", target, width) }};
+{% elif dtype == "bfloat16" %}
+    const float{{ lanes(width) }} value = as_float{{ lanes(width) }}(convert_uint{{ lanes(width) }}({{ fetched("p", dtype, width, aligned) }}) << 16);
+    return {{ converted("value", "float32", target, width) }};
+{% elif dtype in FLOATS %}
+    return {{ converted(fetched("p", dtype, width, aligned), dtype, target, width) }};
+{% else %}
+    return convert_{{ c_type(target, width) }}({{ fetched("p", dtype, width, aligned) }});
+{% endif %}
+}
+{% endmacro %}
+
+{# Defines `name(pointer, value)`: writes `width` values of `source` as `dtype`, rounding to nearest even. #}
+{% macro writer(name, dtype, source, width=1, aligned=false) %}
+INLINE void {{ name }}(global {{ c_type(dtype) }} *p, {{ c_type(source, width) }} value) {
+{% if dtype == source %}
+    {{ stored("value", "p", dtype, width, aligned) }}
+{% elif dtype == "float16" %}
+    vstore{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}_rte({{ "value" if source in FLOATS else converted("value", source, "float32", width) }}, 0, (global half *)p);
+{% elif dtype == "bfloat16" %}
+    const uint{{ lanes(width) }} bits = as_uint{{ lanes(width) }}({{ converted("value", source, "float32", width) }});
+    // Rounding a NaN's bits could carry into an infinity.
+    const uint{{ lanes(width) }} rounded = (bits & 0x7fffffffu) > 0x7f800000u ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u);
+    {{ stored("convert_ushort%s(rounded >> 16)" % lanes(width), "p", dtype, width, aligned) }}
+{% else %}
+    {{ stored(converted("value", source, dtype, width), "p", dtype, width, aligned) }}
+{% endif %}
+}
+{% endmacro %}
+
+{# Defines `name(a, b, sum)` on vectors of `width`. Quads are four bytes in a uint, and give their dot product. #}
+{% macro multiply_add(name, accumulator, width=1, quads=none) %}
+{% set sum_t = c_type(accumulator, width) %}
+{% set operand_t = c_type("uint32", width) if quads else sum_t %}
+INLINE {{ sum_t }} {{ name }}({{ operand_t }} a, {{ operand_t }} b, {{ sum_t }} sum) {
+{% if quads and device.sm >= 61 and width == 1 %}
+    asm("dp4a{% for dtype in quads %}.{{ "s32" if dtype == "int8x4" else "u32" }}{% endfor %} %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+{% elif quads %}
+    UNROLL for (int shift = 0; shift < 32; shift += 8)
+        sum += {% for dtype in quads %}{% set quad = "ab"[loop.index0] %}{{ " * " if not loop.first else "" }}{% if dtype == "int8x4" %}(as_{{ sum_t }}({{ quad }} << shift) >> 24){% else %}as_{{ sum_t }}({{ quad }} << shift >> 24){% endif %}{% endfor %};
+    return sum;
+{% elif accumulator in FLOATS %}
+    return fma(a, b, sum);
+{% else %}
+    return a * b + sum;
+{% endif %}
+}
+{% endmacro %}
+
+{# Defines `wrap(at, size)`: the cell that a position in the padding copies. #}
+{% macro wrapper(mode) %}
+INLINE index_t wrap(index_t at, index_t size) {
+{% if mode == "replicate" %}
+    return clamp(at, (index_t)0, size - 1);
+{% elif mode != "zeros" %}
+    if (within(at, size)) return at;
+    const index_t period = {{ {"circular": "size", "symmetric": "2 * size", "reflect": "max(2 * size - 2, (index_t)1)"}[mode] }};
+    const index_t turn = (at % period + period) % period;
+    return turn < size ? turn : period - turn{{ " - 1" if mode == "symmetric" else "" }};
+{% else %}
+    return at;
+{% endif %}
+}
+{% endmacro %}

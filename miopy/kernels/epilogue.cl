@@ -1,0 +1,81 @@
+{# The one way that sums leave a kernel: activation(sum + bias + residual), rounded once to the result's type.
+   The residual may be the result's own buffer, so each element is read just before it is written. #}
+{% from "elements.cl" import converted, reader, writer with context %}
+
+{# The kernel takes RESULT_PARAMETERS, and gathers them with `const Result result = RESULT;`. #}
+{% macro result_type(epilogue) %}
+typedef {{ c_type(epilogue.accumulator) }} sum_t;
+{% set fields = [("", epilogue.dtype, "out")]
+    + [("const ", epilogue.accumulator, "bias")] * epilogue.bias
+    + [("const ", epilogue.residual_dtype, "residual")] * (epilogue.residual is not none)
+    + [("const ", epilogue.activation_dtype, "parameters")] * epilogue.has_parameters %}
+typedef struct {
+{% for qualifier, dtype, name in fields %}
+    global {{ qualifier }}{{ c_type(dtype) }} *{{ name }};
+{% endfor %}
+} Result;
+#define RESULT_PARAMETERS {% for qualifier, dtype, name in fields %}global {{ qualifier }}{{ c_type(dtype) }} *{{ name }}{{ "" if loop.last else ", " }}{% endfor %}
+
+#define RESULT { {{ fields | map("last") | join(", ") }} }
+{% endmacro %}
+
+{# Defines `name(result, channel, x)`. The comparisons are written so that a NaN falls through them. #}
+{% macro activator(name, epilogue, width, across_channels) %}
+{% set value_t = c_type(epilogue.activation_dtype, width) %}
+{% set activation = epilogue.activation %}
+INLINE {{ value_t }} {{ name }}(Result result, index_t channel, {{ value_t }} x) {
+    const {{ value_t }} zero = 0, one = 1;
+{% if activation == "prelu" and across_channels and width > 1 %}
+    const {{ value_t }} slope = vload{{ width }}(0, result.parameters + channel);
+{% elif activation == "prelu" %}
+    const {{ value_t }} slope = result.parameters[channel];
+{% else %}
+{% for parameter in epilogue.parameter_names %}
+    const {{ value_t }} {{ parameter }} = result.parameters[{{ loop.index0 }}];
+{% endfor %}
+{% endif %}
+{% if activation == "relu" %}
+    return x < zero ? zero : x;
+{% elif activation in ("leaky_relu", "prelu") %}
+    return x > zero ? x : x * slope;
+{% elif activation == "clip" %}
+    return x < lower ? lower : x > upper ? upper : x;
+{% elif activation == "elu" %}
+    return x < zero ? alpha * expm1(x) : x;
+{% elif activation == "hswish" %}
+    return x * scale * fmax(fmin(x, shift) + shift, zero);
+{% elif activation == "mish" %}
+    return x > threshold ? x : x * tanh(log1p(exp(x)));
+{% elif activation == "hard_sigmoid" %}
+    x = x * scale + shift;
+    return x < zero ? zero : x > one ? one : x;
+{% elif activation == "swish" %}
+    return x / (one + exp(-slope * x));
+{% elif activation == "gelu" %}
+    return x * (one + erf(x * M_SQRT1_2{{ "_F" if epilogue.activation_dtype == "float32" else "" }})) * 0.5f;
+{% else %}
+    return x;
+{% endif %}
+}
+{% endmacro %}
+
+{# Defines `name(result, offset, channel, sum)` for `width` adjacent elements: of one channel, or `across_channels`. #}
+{% macro finisher(name, epilogue, width=1, across_channels=false, aligned=false) %}
+{{ activator(name ~ "_activate", epilogue, width, across_channels) }}
+{{ writer(name ~ "_write", epilogue.dtype, epilogue.activation_dtype, width, aligned) }}
+{% if epilogue.residual %}
+{{ reader(name ~ "_residual", epilogue.residual_dtype, epilogue.activation_dtype, width, aligned) }}
+{% endif %}
+INLINE void {{ name }}(Result result, index_t offset, index_t channel, {{ c_type(epilogue.accumulator, width) }} sum) {
+{% if epilogue.bias and across_channels and width > 1 %}
+    sum += vload{{ width }}(0, result.bias + channel);
+{% elif epilogue.bias %}
+    sum += result.bias[channel];
+{% endif %}
+    {{ c_type(epilogue.activation_dtype, width) }} value = {{ converted("sum", epilogue.accumulator, epilogue.activation_dtype, width) }};
+{% if epilogue.residual %}
+    value += {{ name }}_residual(result.residual + offset);
+{% endif %}
+    {{ name }}_write(result.out + offset, {{ name }}_activate(result, channel, value));
+}
+{% endmacro %}

@@ -1,0 +1,38 @@
+// Copies a matrix from one addressing to another: this packs weights, samples pixels and unfolds patches.
+//
+// The target is OUTER x INNER per group and stride phase; where it is larger than the source, it gets zeros.
+// An item is WIDTH elements along one index. Consecutive items move along that index too, unless the target's
+// panels of RUN elements make them turn to the other index sooner. The target's WIDTH elements are neighbours.
+{% from "elements.cl" import writer with context %}
+{% from "matrix.cl" import addressing, cell_type, loader with context %}
+{{ cell_type(padding_mode) }}
+{{ addressing("source", source) }}
+{{ addressing("target", target) }}
+{{ loader("load", "source", source, target.dtype, WIDTH if SOURCE_ADJACENT else 1, not device.is_cpu) }}
+{{ writer("write", target.dtype, target.dtype, WIDTH, not device.is_cpu) }}
+
+INLINE {{ c_type(target.dtype, WIDTH if SOURCE_ADJACENT else 1) }} element(global const source_t *source, Sizes sizes, index_t group, index_t outer, index_t inner) {
+    const Cell cell = join(source_outer(sizes, group, outer), source_inner(sizes, inner));
+    return load(source, sizes, cell, outer < SOURCE_OUTER && inner < SOURCE_INNER);
+}
+
+KERNEL void gather(global const source_t *restrict source, global target_t *restrict target, Sizes sizes) {
+{% set fast, slow = ("inner", "outer") if ALONG_INNER else ("outer", "inner") %}
+    FOR_EACH_ITEM(item, ITEMS) {
+        uindex_t rest = item;
+        index_t {{ fast }} = peel(&rest, RUN / WIDTH) * WIDTH;
+        const index_t {{ slow }} = peel(&rest, {{ slow | upper }});
+        {{ fast }} += peel(&rest, {{ fast | upper }} / RUN) * RUN;
+        const index_t group = peel(&rest, GROUPS);
+        sizes.phase = PHASES == 1 ? 0 : rest;
+        write(target + target_outer(sizes, group, outer).offset + target_inner(sizes, inner).offset,
+{% if SOURCE_ADJACENT %}
+              element(source, sizes, group, outer, inner));
+{% else %}
+              ({{ c_type(target.dtype, WIDTH) }})(
+{% for lane in range(WIDTH) %}
+                  element(source, sizes, group, outer + {{ 0 if ALONG_INNER else lane }}, inner + {{ lane if ALONG_INNER else 0 }}){{ "));" if loop.last else "," }}
+{% endfor %}
+{% endif %}
+    }
+}

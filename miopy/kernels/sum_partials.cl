@@ -1,0 +1,38 @@
+// Adds up SPLITS copies of the result, always in the same order, and runs the epilogue.
+//
+// An item is WIDTH adjacent elements. With SLICES > 1, that many work-items share an item's copies and meet in
+// local memory. Needs ELEMENTS a multiple of WIDTH, and the WIDTH elements in one channel or in consecutive ones.
+{% from "elements.cl" import reader with context %}
+{% from "epilogue.cl" import finisher, result_type with context %}
+{{ result_type(epilogue) }}
+{{ finisher("finish", epilogue, WIDTH, ACROSS_CHANNELS, not device.is_cpu) }}
+{{ reader("read_partial", epilogue.accumulator, epilogue.accumulator, WIDTH, not device.is_cpu) }}
+typedef {{ c_type(epilogue.accumulator, WIDTH) }} sum_v;
+
+INLINE sum_v sum_slice(global const sum_t *partials, Sizes sizes, index_t offset, int slice) {
+    sum_v sum = 0;
+    _Pragma("unroll 4") for (index_t split = slice; split < SPLITS; split += SLICES)
+        sum += read_partial(partials + split * ELEMENTS + offset);
+    return sum;
+}
+
+INLINE index_t channel_of(Sizes sizes, uindex_t offset) { return offset / CHANNEL_STRIDE % CHANNELS; }
+
+KERNEL void sum_partials(global const sum_t *restrict partials, RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+{% if SLICES == 1 %}
+    FOR_EACH_ITEM(item, ELEMENTS / WIDTH)
+        finish(result, item * WIDTH, channel_of(sizes, item * WIDTH), sum_slice(partials, sizes, item * WIDTH, 0));
+{% else %}
+    local sum_v shares[SLICES][GROUP_SIZE / SLICES];
+    const int lane = get_local_id(0) % (GROUP_SIZE / SLICES), slice = get_local_id(0) / (GROUP_SIZE / SLICES);
+    const index_t offset = ((index_t)get_group_id(0) * (GROUP_SIZE / SLICES) + lane) * WIDTH;
+    if (offset < ELEMENTS) shares[slice][lane] = sum_slice(partials, sizes, offset, slice);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (slice == 0 && offset < ELEMENTS) {
+        sum_v sum = 0;
+        UNROLL for (int share = 0; share < SLICES; share++) sum += shares[share][lane];
+        finish(result, offset, channel_of(sizes, offset), sum);
+    }
+{% endif %}
+}

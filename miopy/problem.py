@@ -1,0 +1,334 @@
+"""ConvProblem: everything that decides which kernel runs."""
+
+import math
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from miopy import arguments, dtypes, layouts
+from miopy.activation import EXACT_ON_INTEGERS, activation_name
+from miopy.arguments import Padding, Shape
+from miopy.errors import BadParameterError
+from miopy.layouts import Extents
+
+# Tensors keep their forward names in every direction: the operands in the order of the call, then the result.
+TENSORS = {
+    "forward": ("x", "w", "y"),
+    "backward_data": ("y", "w", "x"),
+    "backward_weights": ("y", "x", "w"),
+    "backward_bias": ("y", "b"),
+}
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+MATH_MODES = ("default", "strict", "tf32", "bf16")
+
+
+class ConvProblem(BaseModel):
+    """A convolution, checked and in one canonical spelling. Frozen and hashable.
+
+    The shapes describe the forward convolution in every direction, with their axes in the order of
+    `layout` and `weight_layout`. `dtype` is the type of the call's first array and `w_dtype` of its
+    second. A transposed convolution is `backward_data`.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    x_shape: Shape
+    w_shape: Shape
+    stride: Shape
+    padding: Padding
+    dilation: Shape
+    groups: int
+    dtype: str
+    layout: str
+    direction: str
+    w_dtype: str
+    out_dtype: str
+    weight_layout: str
+    # Database keys leave out fields at their default, so a new field with a default keeps old keys valid.
+    padding_mode: str = "zeros"
+    bias: bool = False
+    residual: bool = False
+    residual_dtype: str | None = None
+    activation: str | None = None
+    math: str = "default"
+    deterministic: bool = False
+    packed_weights: bool = False
+
+    def __init__(
+        self,
+        *,
+        x_shape: Any,
+        w_shape: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+        dtype: Any = "float32",
+        layout: str | None = None,
+        direction: str = "forward",
+        w_dtype: Any = None,
+        out_dtype: Any = None,
+        weight_layout: str | None = None,
+        padding_mode: str = "zeros",
+        bias: bool = False,
+        residual: bool = False,
+        residual_dtype: Any = None,
+        activation: Any = None,
+        math: str = "default",
+        deterministic: bool = False,
+        packed_weights: bool = False,
+    ) -> None:
+        x_shape, w_shape = arguments.shape("x_shape", x_shape), arguments.shape("w_shape", w_shape)
+        rank = spatial_rank(w_shape)
+        layout, weight_layout = layouts.resolve(layout, weight_layout, rank)
+        _check_axes(x_shape, w_shape, layout)
+        direction = arguments.choice("direction", direction, [*TENSORS])
+        stride = arguments.per_axis("stride", stride, rank, 1)
+        dilation = arguments.per_axis("dilation", dilation, rank, 1)
+        if isinstance(padding, str):
+            sizes = layouts.extents_of(x_shape, layout).spatial
+            taps = layouts.extents_of(w_shape, weight_layout).spatial
+            padding = _named_padding(padding, sizes, spans(taps, dilation), stride)
+        # A transposed convolution's output padding can reach past the padding, which then turns negative.
+        least_after = -arguments.LARGEST_SIZE if direction == "backward_data" else 0
+        padding = arguments.padding_pairs(padding, rank, least_after)
+        padding_mode = arguments.choice("padding_mode", padding_mode, PADDING_MODES)
+
+        dtype = dtypes.dtype_name("dtype", dtype)
+        w_dtype = dtype if w_dtype is None else dtypes.dtype_name("w_dtype", w_dtype)
+        usual = dtypes.result_of(dtype, w_dtype)
+        out_dtype = usual if out_dtype is None else dtypes.dtype_name("out_dtype", out_dtype)
+        residual = arguments.flag("residual", residual)
+        if residual_dtype is not None:
+            residual_dtype = dtypes.dtype_name("residual_dtype", residual_dtype)
+
+        super().__init__(
+            x_shape=x_shape,
+            w_shape=w_shape,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=arguments.integer("groups", groups, 1),
+            dtype=dtype,
+            layout=layout,
+            direction=direction,
+            w_dtype=w_dtype,
+            out_dtype=out_dtype,
+            weight_layout=weight_layout,
+            padding_mode=padding_mode if any(map(any, padding)) else "zeros",
+            bias=arguments.flag("bias", bias),
+            residual=residual,
+            residual_dtype=residual_dtype if residual and residual_dtype != out_dtype else None,
+            activation=activation_name(activation),
+            math=arguments.choice("math", math, MATH_MODES),
+            deterministic=arguments.flag("deterministic", deterministic),
+            packed_weights=arguments.flag("packed_weights", packed_weights),
+        )
+        self._check_channels()
+        self._check_extents()
+        self._check_types()
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed. The others keep their values, defaulted or not."""
+        return type(self)(**(dict(self) | changes))
+
+    @property
+    def x_extents(self) -> Extents:
+        return layouts.extents_of(self.x_shape, self.layout)
+
+    @property
+    def w_extents(self) -> Extents:
+        return layouts.extents_of(self.w_shape, self.weight_layout)
+
+    @property
+    def y_extents(self) -> Extents:
+        x, w = self.x_extents, self.w_extents
+        axes = zip(self._padded_sizes(), spans(w.spatial, self.dilation), self.stride, strict=True)
+        return Extents(x.outer, w.outer, tuple((size - span) // stride + 1 for size, span, stride in axes))
+
+    @property
+    def y_shape(self) -> Shape:
+        return layouts.shape_of(self.y_extents, layouts.output_layout(self.layout))
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the tensors that this direction reads."""
+        return TENSORS[self.direction][:-1]
+
+    @property
+    def result(self) -> str:
+        """The name of the tensor that this direction writes."""
+        return TENSORS[self.direction][-1]
+
+    @property
+    def result_channels(self) -> int:
+        return self.x_extents.channels if self.result == "x" else self.w_extents.outer
+
+    def shape_of(self, tensor: str) -> Shape:
+        """The shape of "x", "w", "y", "b" (a bias's gradient), "bias" or "residual"."""
+        if tensor in ("b", "bias"):
+            return (self.result_channels,)
+        if tensor == "residual":
+            return self.shape_of(self.result)
+        return self.x_shape if tensor == "x" else self.w_shape if tensor == "w" else self.y_shape
+
+    def dtype_of(self, tensor: str) -> str:
+        if tensor == "bias":
+            return self.accumulator
+        if tensor == "residual":
+            return self.residual_dtype or self.out_dtype
+        if tensor == self.result:
+            return self.out_dtype
+        return (self.dtype, self.w_dtype)[self.operands.index(tensor)]
+
+    def elements_of(self, tensor: str) -> int:
+        return math.prod(self.shape_of(tensor))
+
+    def bytes_of(self, tensor: str) -> int:
+        return self.elements_of(tensor) * dtypes.size_of(self.dtype_of(tensor))
+
+    @property
+    def accumulator(self) -> str:
+        return dtypes.accumulator_of(self.dtype, self.w_dtype)
+
+    @property
+    def activation_dtype(self) -> str:
+        """The type that the activation works in: integer sums bound for a float result convert first."""
+        if self.accumulator in dtypes.FLOATS or self.out_dtype not in dtypes.FLOATS:
+            return self.accumulator
+        return "float64" if self.out_dtype == "float64" else "float32"
+
+    @property
+    def flops(self) -> int:
+        """Multiplications plus additions, by the direct method."""
+        if self.direction == "backward_bias":
+            return self.elements_of("y")
+        return 2 * self.elements_of("y") * self.elements_of("w") // self.w_extents.outer
+
+    def __str__(self) -> str:
+        def joined(values: Shape) -> str:
+            return "x".join(map(str, values))
+
+        words = [
+            self.direction,
+            self.dtype,
+            self.layout,
+            f"x={joined(self.x_shape)}",
+            f"w={joined(self.w_shape)}",
+        ]
+        for name, values in (("stride", self.stride), ("dilation", self.dilation)):
+            words += [f"{name}={joined(values)}"] * (max(values) > 1)
+        pairs = (str(before) if before == after else f"({before},{after})" for before, after in self.padding)
+        words += [f"padding={'x'.join(pairs)}"] * any(map(any, self.padding))
+        usual = {
+            name: field.default for name, field in ConvProblem.model_fields.items() if not field.is_required()
+        }
+        usual |= {
+            "groups": 1,
+            "w_dtype": self.dtype,
+            "out_dtype": dtypes.result_of(self.dtype, self.w_dtype),
+            "weight_layout": layouts.resolve(self.layout, None, len(self.stride))[1],
+        }
+        unusual = [(name, value) for name, value in self if value != usual.get(name, value)]
+        return " ".join(words + [name if value is True else f"{name}={value}" for name, value in unusual])
+
+    def _padded_sizes(self) -> Shape:
+        return tuple(
+            size + sum(pair) for size, pair in zip(self.x_extents.spatial, self.padding, strict=True)
+        )
+
+    def _check_channels(self) -> None:
+        x, w = self.x_extents, self.w_extents
+        if min(x.channels, *x.spatial) < 1 or min(self.w_shape) < 1:
+            raise BadParameterError(
+                f"x has shape {self.x_shape} and w {self.w_shape}; only the batch axis may be 0"
+            )
+        if x.channels % self.groups or w.outer % self.groups:
+            raise BadParameterError(
+                f"groups is {self.groups}; it must divide the {x.channels} input channels of x "
+                f"({self.layout}) and the {w.outer} output channels of w ({self.weight_layout})"
+            )
+        if w.channels * self.groups != x.channels:
+            raise BadParameterError(
+                f"w has shape {self.w_shape} ({self.weight_layout}), so {w.channels} input channels per group; "
+                f"x has shape {self.x_shape} ({self.layout}), so with groups={self.groups} it needs "
+                f"{x.channels // self.groups}"
+            )
+
+    def _check_extents(self) -> None:
+        padded, span = self._padded_sizes(), spans(self.w_extents.spatial, self.dilation)
+        if any(size < needed for size, needed in zip(padded, span, strict=True)):
+            raise BadParameterError(
+                f"the filter w spans {span} cells with its dilation, but x is {padded} with its padding; "
+                "the filter must fit in the padded input"
+            )
+        for size, pair in zip(self.x_extents.spatial, self.padding, strict=True):
+            most = {"reflect": size - 1, "circular": size}.get(self.padding_mode, arguments.LARGEST_SIZE)
+            if max(pair) > most:
+                raise BadParameterError(
+                    f"padding is {self.padding}; on an axis of {size}, padding_mode={self.padding_mode!r} "
+                    f"takes at most {most}"
+                )
+        padded_elements = max(self.x_extents.outer, 1) * self.x_extents.channels * math.prod(padded)
+        elements = max(padded_elements, self.elements_of("w"), self.elements_of("y"))
+        if elements > arguments.LARGEST_SIZE:
+            raise BadParameterError(
+                f"x {self.x_shape}, w {self.w_shape} and padding {self.padding} make a tensor of {elements} "
+                f"elements; the limit is {arguments.LARGEST_SIZE}"
+            )
+
+    def _check_types(self) -> None:
+        exact = self.accumulator not in dtypes.FLOATS
+        if self.out_dtype == "bool":
+            raise BadParameterError("out_dtype is bool; it must be a float or an integer type")
+        if exact and self.direction != "forward":
+            raise BadParameterError(
+                f"dtype is {self.dtype} with {self.w_dtype}; integers convolve forward only, so "
+                f"{self.direction} needs a float type such as float32"
+            )
+        if self.layout == layouts.QUADS and (self.dtype not in dtypes.BYTES or self.direction != "forward"):
+            raise BadParameterError(
+                f"layout is NCHW4 with {self.dtype}, {self.direction}; it takes int8 or uint8, forward"
+            )
+        if self.activation not in (None, *EXACT_ON_INTEGERS) and self.activation_dtype not in dtypes.FLOATS:
+            raise BadParameterError(
+                f"activation is {self.activation} with out_dtype {self.out_dtype}; on integers, anything but "
+                "relu and clip needs a float out_dtype such as float32"
+            )
+        if self.result in ("w", "b") and (
+            self.bias or self.residual or self.activation or self.packed_weights
+        ):
+            raise BadParameterError(
+                f"direction is {self.direction}; bias, residual, activation and packed_weights need forward "
+                "or backward_data"
+            )
+
+
+def spatial_rank(w_shape: Shape) -> int:
+    if not 3 <= len(w_shape) <= 5:
+        raise BadParameterError(
+            f"w has shape {w_shape}; it needs 3 to 5 axes: output channels, input channels and 1 to 3 spatial ones"
+        )
+    return len(w_shape) - 2
+
+
+def spans(taps: Shape, dilation: Shape) -> Shape:
+    """How many input cells a filter covers on each axis."""
+    return tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
+
+
+def _check_axes(x_shape: Shape, w_shape: Shape, layout: str) -> None:
+    if len(x_shape) != len(layout):
+        raise BadParameterError(
+            f"x has shape {x_shape}; with w of shape {w_shape} it needs the {len(layout)} axes {layout}"
+        )
+    if layout == layouts.QUADS and x_shape[-1] != 4:
+        raise BadParameterError(f"x has shape {x_shape}; layout NCHW4 needs a last axis of 4")
+
+
+def _named_padding(name: str, sizes: Shape, span: Shape, stride: Shape) -> Padding:
+    if arguments.choice("padding (if not numbers)", name, ("same", "valid")) == "valid":
+        return ((0, 0),) * len(sizes)
+    axes = zip(sizes, span, stride, strict=True)
+    totals = [max((size - 1) // step * step + cells - size, 0) for size, cells, step in axes]
+    return tuple((total // 2, total - total // 2) for total in totals)

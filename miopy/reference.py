@@ -1,0 +1,148 @@
+"""The convolution in plain NumPy, in float64 or int64: the oracle that kernels are checked against.
+
+Tensors go by their forward names ("x", "w", "y", "bias", "residual") and are in the problem's layouts.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from miopy import dtypes, layouts
+from miopy.activation import Activation, as_activation
+from miopy.problem import ConvProblem
+
+Tensors = Mapping[str, np.ndarray]
+
+_NUMPY_PAD_MODES: dict[str, Any] = {
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+    "symmetric": "symmetric",
+}
+
+
+def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | None = None) -> np.ndarray:
+    """The problem's whole result, before rounding to its `out_dtype`."""
+    wide = wide_type(problem)
+    given = {name: channels_first(problem, name, tensors[name]).astype(wide) for name in problem.operands}
+    if problem.direction == "backward_bias":
+        return np.asarray(given["y"].sum(axis=(0, *range(2, given["y"].ndim))))
+
+    x, w, y = problem.x_extents, problem.w_extents, problem.y_extents
+    groups, filters = problem.groups, w.outer // problem.groups
+    # Spatial axes are flattened, and x gains one last cell of zeros for the padding to read.
+    shapes = {
+        "x": (x.outer, groups, w.channels, math.prod(x.spatial)),
+        "w": (groups, filters, w.channels, math.prod(w.spatial)),
+        "y": (y.outer, groups, filters, math.prod(y.spatial)),
+    }
+    flat = {
+        name: given[name].reshape(shape) if name in given else np.zeros(shape, wide)
+        for name, shape in shapes.items()
+    }
+    flat["x"] = np.pad(flat["x"], [(0, 0)] * 3 + [(0, 1)])
+    outputs = np.arange(shapes["y"][-1])
+    with np.errstate(invalid="ignore", over="ignore"):
+        for tap in range(shapes["w"][-1]):
+            cells = cells_read(problem, outputs, np.asarray(tap))
+            if problem.direction == "forward":
+                flat["y"] += flat["w"][..., tap] @ flat["x"][..., cells]
+            elif problem.direction == "backward_data":
+                np.add.at(flat["x"], (..., cells), flat["w"][..., tap].swapaxes(1, 2) @ flat["y"])
+            else:
+                flat["w"][..., tap] = (flat["y"] @ flat["x"][..., cells].swapaxes(2, 3)).sum(axis=0)
+    flat["x"] = flat["x"][..., :-1]
+
+    extents = {"x": x, "w": w, "y": y}[problem.result]
+    sums = flat[problem.result].reshape(extents.outer, extents.channels, *extents.spatial)
+    channels = np.arange(extents.channels).reshape(-1, *[1] * len(extents.spatial))
+    residual = channels_first(problem, "residual", tensors["residual"]) if problem.residual else None
+    result = finish(problem, sums, channels, tensors.get("bias"), residual, activation)
+    order = layouts.permutation(layouts.data_layouts(len(x.spatial))[0], _layout_of(problem, problem.result))
+    return np.ascontiguousarray(result.transpose(order))
+
+
+def wide_type(problem: ConvProblem) -> type[np.generic]:
+    return np.float64 if problem.accumulator in dtypes.FLOATS else np.int64
+
+
+def _layout_of(problem: ConvProblem, tensor: str) -> str:
+    return problem.weight_layout if tensor == "w" else layouts.output_layout(problem.layout)
+
+
+def channels_first(problem: ConvProblem, tensor: str, array: np.ndarray) -> np.ndarray:
+    if tensor == "x" and problem.layout == layouts.QUADS:
+        x = problem.x_extents
+        return np.moveaxis(array, 4, 2).reshape(x.outer, x.channels, *x.spatial)
+    first = layouts.data_layouts(len(problem.stride))[0]
+    return array.transpose(layouts.permutation(_layout_of(problem, tensor), first))
+
+
+def cells_read(problem: ConvProblem, outputs: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    """The flat cell of x that each flat output reads through each flat tap; -1 for a zero of the padding."""
+    output_at = np.unravel_index(outputs, problem.y_extents.spatial)
+    tap_at = np.unravel_index(taps, problem.w_extents.spatial)
+    cells, inside = np.zeros((), np.int64), np.ones((), bool)
+    for axis, size in enumerate(problem.x_extents.spatial):
+        at = cells_on_axis(problem, axis, output_at[axis], tap_at[axis])
+        cells, inside = cells * size + at, inside & (at >= 0)
+    return np.where(inside, cells, -1)
+
+
+def cells_on_axis(problem: ConvProblem, axis: int, outputs: Any, taps: Any) -> np.ndarray:
+    """The same for one spatial axis."""
+    size, (before, after) = problem.x_extents.spatial[axis], problem.padding[axis]
+    padded = np.asarray(outputs * problem.stride[axis] + taps * problem.dilation[axis])
+    if problem.padding_mode == "zeros":
+        return np.where((padded >= before) & (padded < before + size), padded - before, -1)
+    mode = _NUMPY_PAD_MODES[problem.padding_mode]
+    return np.asarray(np.pad(np.arange(size), (before, max(after, 0)), mode)[padded])
+
+
+def finish(
+    problem: ConvProblem,
+    sums: np.ndarray,
+    channels: np.ndarray,
+    bias: np.ndarray | None,
+    residual: np.ndarray | None,
+    activation: Activation | None,
+) -> np.ndarray:
+    """The epilogue, for sums that belong to the given result channels."""
+    if bias is not None:
+        sums = sums + dtypes.convert(bias, problem.accumulator).astype(sums.dtype)[channels]
+    if problem.activation_dtype in dtypes.FLOATS:
+        sums = sums.astype(np.float64)
+    if residual is not None:
+        sums = sums + dtypes.convert(residual, sums.dtype.name)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return _activate(sums, channels, activation or as_activation(problem.activation))
+
+
+def _activate(x: np.ndarray, channels: np.ndarray, activation: Activation) -> np.ndarray:
+    given = activation.parameters
+    result: np.ndarray
+    match activation.name:
+        case "relu":
+            result = np.maximum(x, 0)
+        case "leaky_relu" | "prelu":
+            slopes = np.atleast_1d(given["slope"])
+            result = np.where(x > 0, x, x * slopes[channels % slopes.size])
+        case "clip":
+            result = np.clip(x, given["lower"], given["upper"])
+        case "elu":
+            result = np.where(x >= 0, x, given["alpha"] * np.expm1(x))
+        case "hswish":
+            result = x * given["scale"] * np.maximum(np.minimum(x, given["shift"]) + given["shift"], 0)
+        case "mish":
+            result = np.where(x > given["threshold"], x, x * np.tanh(np.log1p(np.exp(x))))
+        case "hard_sigmoid":
+            result = np.clip(x * given["scale"] + given["shift"], 0, 1)
+        case "swish":
+            result = x / (1 + np.exp(-given["slope"] * x))
+        case "gelu":
+            result = x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+        case _:
+            result = x
+    return result

@@ -1,0 +1,211 @@
+"""Turns a call's raw arguments into a problem. This runs once per distinct call, never on a warm one."""
+
+from typing import Any, NamedTuple
+
+from miopy import arguments, dtypes, layouts
+from miopy.arguments import Shape
+from miopy.errors import BadParameterError
+from miopy.layouts import Extents
+from miopy.problem import ConvProblem, spans, spatial_rank
+
+# An array's shape and type, as the array itself spells them.
+Spec = tuple[Any, Any]
+
+
+class Options(NamedTuple):
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    padding_mode: Any = "zeros"
+    layout: Any = None
+    weight_layout: Any = None
+    out_dtype: Any = None
+    math: Any = "default"
+    deterministic: Any = False
+
+
+class Request(NamedTuple):
+    """Warm calls build this as a bare tuple, and use it as their cache key."""
+
+    # A direction, or "transpose".
+    kind: str
+    first: Spec
+    second: Spec | None
+    # x_shape, w_shape or output_padding, by the kind.
+    target: Any
+    bias: Spec | None
+    residual: Spec | None
+    out: Spec | None
+    activation: Any
+    options: tuple[Any, ...]
+
+
+_ARGUMENTS = {
+    "forward": ("x", "w"),
+    "transpose": ("x", "w"),
+    "backward_data": ("dy", "w"),
+    "backward_weights": ("dy", "x"),
+    "backward_bias": ("dy", "dy"),
+}
+
+
+def describe(request: Request, packed_weights: bool = False) -> tuple[ConvProblem, Shape]:
+    """The problem, and the result's shape as the caller sees it: without the axes that the inputs left out."""
+    kind, options = request.kind, Options(*request.options)
+    names, second = _ARGUMENTS[kind], request.second or request.first
+    first_shape, second_shape = tuple(request.first[0]), tuple(second[0])
+    settings = options._asdict() | {
+        "direction": "backward_data" if kind == "transpose" else kind,
+        "dtype": dtypes.dtype_name(f"the type of {names[0]}", request.first[1]),
+        "w_dtype": dtypes.dtype_name(f"the type of {names[1]}", second[1]),
+        "bias": request.bias is not None,
+        "residual": request.residual is not None,
+        "residual_dtype": request.residual and dtypes.dtype_name("the type of residual", request.residual[1]),
+        "activation": request.activation,
+        "packed_weights": packed_weights,
+    }
+    if kind == "backward_bias":
+        problem = ConvProblem(**settings | _bias_geometry(first_shape, options.layout))
+        return problem, _checked(request, problem, problem.shape_of("b"))
+
+    data_shape, w_shape = first_shape, second_shape
+    if kind == "backward_data":
+        data_shape = arguments.shape("x_shape", request.target)
+    elif kind == "backward_weights":
+        data_shape, w_shape = second_shape, arguments.shape("w_shape", request.target)
+    axes = _Axes(data_shape, w_shape, options)
+    if kind == "transpose":
+        settings |= _transposed_geometry(axes, request.target, options)
+    problem = ConvProblem(**{"x_shape": axes.data_shape, "w_shape": axes.w_shape} | settings)
+
+    if names[0] == "dy" and first_shape != axes.as_given(problem.y_shape):
+        raise BadParameterError(
+            f"dy has shape {first_shape}; for x {data_shape} and w {w_shape} with these parameters it must be "
+            f"{axes.as_given(problem.y_shape)}"
+        )
+    shape = w_shape if problem.result == "w" else axes.as_given(problem.shape_of(problem.result))
+    return problem, _checked(request, problem, shape)
+
+
+def smallest_input(kind: str, w: Spec, raw_options: tuple[Any, ...]) -> Spec:
+    """An input that suits these weights and options, if any does."""
+    options, w_shape = Options(*raw_options), tuple(w[0])
+    plain = len(w_shape) in (1, 2)
+    rank = len(w_shape) if plain else spatial_rank(w_shape)
+    layout, weight_layout = layouts.resolve(options.layout, options.weight_layout, rank)
+    filters = Extents(1, 1, w_shape) if plain else layouts.extents_of(w_shape, weight_layout)
+    pairs = arguments.padding_pairs(0 if isinstance(options.padding, str) else options.padding, rank)
+    cells = spans(filters.spatial, arguments.per_axis("dilation", options.dilation, rank, 1))
+    sizes = tuple(max(span, 1) + sum(pair) for span, pair in zip(cells, pairs, strict=True))
+    channels = (
+        filters.outer
+        if kind == "transpose"
+        else filters.channels * arguments.integer("groups", options.groups, 1)
+    )
+    # Integer weights may yet meet a float input, which allows the most.
+    dtype = "int8" if layout == layouts.QUADS else "float32"
+    return (sizes if plain else layouts.shape_of(Extents(1, channels, sizes), layout)), dtype
+
+
+class _Axes:
+    """Fills in the axes that a call may leave out: the batch, or for a plain image or signal the channels too."""
+
+    def __init__(self, data_shape: Shape, w_shape: Shape, options: Options) -> None:
+        self._plain = len(data_shape) == len(w_shape) and len(w_shape) in (1, 2)
+        rank = len(w_shape) if self._plain else spatial_rank(w_shape)
+        self.layout, self.weight_layout = layouts.resolve(options.layout, options.weight_layout, rank)
+        self._unbatched = len(data_shape) == len(self.layout) - 1
+        self.data_shape, self.w_shape = (1,) * self._unbatched + data_shape, w_shape
+        if self._plain:
+            self.data_shape = layouts.shape_of(Extents(1, 1, data_shape), self.layout)
+            self.w_shape = layouts.shape_of(Extents(1, 1, w_shape), self.weight_layout)
+        if len(self.data_shape) != len(self.layout):
+            raise BadParameterError(
+                f"x has shape {data_shape}; with w of shape {w_shape} it needs the {len(self.layout)} axes "
+                f"{self.layout}, or those without N"
+            )
+
+    def as_given(self, shape: Shape) -> Shape:
+        if self._plain:
+            return layouts.extents_of(shape, self.layout).spatial
+        return shape[1:] if self._unbatched else shape
+
+
+def _transposed_geometry(axes: _Axes, output_padding: Any, options: Options) -> dict[str, Any]:
+    """The forward problem whose backward-data this transposed convolution is."""
+    given, w = (
+        layouts.extents_of(axes.data_shape, axes.layout),
+        layouts.extents_of(axes.w_shape, axes.weight_layout),
+    )
+    rank = len(given.spatial)
+    if given.channels != w.outer or 0 in given.spatial:
+        raise BadParameterError(
+            f"x has shape {axes.data_shape} ({axes.layout}); to be transposed with w of shape {axes.w_shape} "
+            f"({axes.weight_layout}) it needs {w.outer} channels, as on w's O axis, and no empty spatial axis"
+        )
+    stride = arguments.per_axis("stride", options.stride, rank, 1)
+    dilation = arguments.per_axis("dilation", options.dilation, rank, 1)
+    extra = arguments.per_axis("output_padding", output_padding, rank, 0)
+    padding = options.padding
+    if isinstance(padding, str):
+        padding = arguments.choice("padding (if not numbers)", padding, ("same", "valid"))
+    limits = (
+        (1,) * rank if isinstance(padding, str) and padding == "same" else tuple(map(max, stride, dilation))
+    )
+    if any(cells >= limit for cells, limit in zip(extra, limits, strict=True)):
+        raise BadParameterError(
+            f"output_padding is {output_padding!r}; it must be below {limits}: below the stride or the dilation, "
+            "and 0 with padding='same'"
+        )
+    if isinstance(padding, str) and padding == "same":
+        sizes = tuple(size * step for size, step in zip(given.spatial, stride, strict=True))
+    else:
+        pairs = arguments.padding_pairs(0 if isinstance(padding, str) else padding, rank)
+        parts = list(zip(given.spatial, stride, spans(w.spatial, dilation), pairs, extra, strict=True))
+        sizes = tuple((size - 1) * step + span - sum(pair) + cells for size, step, span, pair, cells in parts)
+        if min(sizes) < 1:
+            raise BadParameterError(
+                f"padding is {options.padding!r}, which leaves an output of {sizes}; it must leave a cell"
+            )
+        # Whole strides of output padding would give the forward problem more outputs than x has.
+        padding = [(before, after - cells // step * step) for _, step, _, (before, after), cells in parts]
+    channels = w.channels * arguments.integer("groups", options.groups, 1)
+    return {
+        "x_shape": layouts.shape_of(Extents(given.outer, channels, sizes), axes.layout),
+        "padding": padding,
+    }
+
+
+def _bias_geometry(shape: Shape, layout: Any) -> dict[str, Any]:
+    """The smallest problem whose y is `dy`."""
+    if isinstance(layout, str) and len(layout) == len(shape) + 1:
+        shape = (1, *shape)
+    if len(shape) == 2:
+        shape = (*shape, 1)
+    if not 3 <= len(shape) <= 5:
+        raise BadParameterError(
+            f"dy has shape {shape}; it needs a batch axis, channels and up to 3 spatial axes"
+        )
+    layout, weight_layout = layouts.resolve(layout, None, len(shape) - 2)
+    channels = layouts.extents_of(shape, layouts.output_layout(layout)).channels
+    w_shape = layouts.shape_of(Extents(channels, 1, (1,) * (len(shape) - 2)), weight_layout)
+    return {"x_shape": shape, "w_shape": w_shape, "groups": max(channels, 1)}
+
+
+def _checked(request: Request, problem: ConvProblem, shape: Shape) -> Shape:
+    """Checks the arrays that go with a result of this shape."""
+    for name, spec, wanted in (
+        ("bias", request.bias, problem.shape_of("bias")),
+        ("residual", request.residual, shape),
+        ("out", request.out, shape),
+    ):
+        if spec is not None:
+            dtype = dtypes.dtype_name(f"the type of {name}", spec[1])
+            if tuple(spec[0]) != wanted:
+                raise BadParameterError(f"{name} has shape {tuple(spec[0])}; it must be {wanted}")
+            if name == "out" and dtype != problem.out_dtype:
+                raise BadParameterError(
+                    f"out is {dtype}, but the result is {problem.out_dtype}; pass out_dtype={dtype!r} to convert"
+                )
+    return shape

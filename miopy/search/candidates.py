@@ -1,0 +1,119 @@
+"""A solver with a config and the plan that they give, within the device's and the caller's limits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from miopy.db.records import Timing
+from miopy.device import Device
+from miopy.errors import BadParameterError, DeviceLimitError
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers import registry
+from miopy.solvers.base import Solver
+from miopy.solvers.space import Config
+from miopy.solvers.steps.grid import fill_zero
+
+DEFAULT_WORKSPACE_LIMIT = 256 << 20
+
+
+@dataclass(frozen=True)
+class FindResult:
+    """One line of a ranking. Pass it as `solver=` to run exactly this."""
+
+    solver: str
+    config: Config
+    time_ms: float
+    workspace_bytes: int
+
+    @staticmethod
+    def of(timing: Timing) -> "FindResult":
+        return FindResult(timing.solver, Config(timing.config), timing.time_ms, timing.workspace_bytes)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    solver: Solver
+    config: Config
+    plan: Plan
+
+    def timing(self, seconds: float) -> Timing:
+        return Timing(
+            solver=self.solver.name,
+            version=self.solver.version,
+            config=dict(self.config),
+            time_ms=seconds * 1e3,
+            workspace_bytes=self.plan.workspace_bytes,
+        )
+
+
+def check_fits(problem: ConvProblem, device: Device) -> None:
+    """Refuses, before anything is allocated, a problem that the device cannot hold or compute."""
+    tensors = (*problem.operands, *["residual"] * problem.residual, problem.result)
+    for tensor in tensors:
+        if problem.bytes_of(tensor) > device.max_buffer_bytes:
+            raise DeviceLimitError(
+                f"{tensor} of shape {problem.shape_of(tensor)} takes {problem.bytes_of(tensor)} bytes; the limit "
+                f"for one buffer on {device.name} is {device.max_buffer_bytes}. Split the batch or the image"
+            )
+    total = sum(map(problem.bytes_of, (*problem.operands, problem.result)))
+    if total > device.memory_bytes:
+        raise DeviceLimitError(
+            f"the tensors of {problem} take {total} bytes; the memory limit of {device.name} is "
+            f"{device.memory_bytes}. Split the batch or the image"
+        )
+    if not device.has_float64 and "float64" in map(problem.dtype_of, tensors):
+        raise BadParameterError(f"dtype is float64, which {device.name} lacks; convert the arrays to float32")
+
+
+def candidate_of(solver: Solver, config: Config, problem: ConvProblem, device: Device) -> Candidate:
+    if problem.x_extents.outer == 0:
+        # With an empty batch there is nothing to sum, whatever the algorithm.
+        elements = problem.elements_of(problem.result)
+        plan = Plan((fill_zero(problem.result, problem.out_dtype, elements, device),) if elements else ())
+    else:
+        plan = solver.plan(problem, device, config)
+    return Candidate(solver, config, plan if problem.packed_weights else plan.packing_each_call())
+
+
+def fits(plan: Plan, device: Device, limit: int) -> bool:
+    largest = max([plan.workspace_bytes, *plan.packed.values()])
+    return plan.workspace_bytes <= limit and largest <= device.max_buffer_bytes
+
+
+def within_limit(
+    solver: Solver, config: Config, problem: ConvProblem, device: Device, limit: int
+) -> Candidate:
+    """The config's candidate, or a nearby one with less scratch if that is needed. Check the result with `fits`."""
+    best = candidate_of(solver, config, problem, device)
+    while not fits(best.plan, device, limit):
+        configs = solver.space(problem, device).neighbours(best.config)
+        near = [candidate_of(solver, other, problem, device) for other in configs]
+        if fitting := [each for each in near if fits(each.plan, device, limit)]:
+            return min(fitting, key=lambda each: each.plan.seconds)
+        smallest = min([best, *near], key=lambda each: each.plan.workspace_bytes)
+        if smallest is best:
+            break
+        best = smallest
+    return best
+
+
+def stored_candidate(
+    name: str, config: Mapping[str, int], problem: ConvProblem, device: Device
+) -> Candidate | None:
+    """The candidate that a record names, provided that the solver exists, applies and allows that config."""
+    solver = registry.solvers().get(name)
+    if (
+        solver is None
+        or registry.refusal(solver, problem, device)
+        or Config(config) not in solver.space(problem, device)
+    ):
+        return None
+    return candidate_of(solver, Config(config), problem, device)
+
+
+def trusted_candidate(timing: Timing, problem: ConvProblem, device: Device) -> Candidate | None:
+    """The same, provided also that the timing still describes it."""
+    candidate = stored_candidate(timing.solver, timing.config, problem, device)
+    if candidate is None or candidate.solver.version != timing.version:
+        return None
+    return candidate if candidate.plan.workspace_bytes == timing.workspace_bytes else None

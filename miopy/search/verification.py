@@ -1,0 +1,145 @@
+"""Trial data for a problem, and the check of a result against the reference."""
+
+import math
+
+import numpy as np
+
+from miopy import dtypes, layouts, reference
+from miopy.activation import Activation, as_activation, parameter_array
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Traits
+from miopy.solvers.steps.epilogue import PARAMETERS
+
+# A large tensor repeats a block of random values. Its prime length keeps the repeats off every stride.
+_RANDOM_BLOCK = 1_000_003
+# Up to this much arithmetic the whole result is checked; beyond it, a sample.
+_WHOLE_FLOPS = 20_000_000
+_SAMPLE_TERMS = 4_000_000
+_MOST_SAMPLES = 256
+
+
+class TrialData:
+    """Random tensors of its own, never the caller's, and what they must give."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self.problem = problem
+        generator = np.random.default_rng(0)
+        names = (*problem.operands, *["bias"] * problem.bias, *["residual"] * problem.residual)
+        self.tensors = {
+            name: _random(generator, problem.shape_of(name), problem.dtype_of(name)) for name in names
+        }
+        channels = problem.result_channels
+        if problem.activation == "prelu":
+            self._activation = Activation("prelu", slope=generator.uniform(-1, 1, channels))
+        else:
+            self._activation = as_activation(problem.activation)
+        self.tensors[PARAMETERS] = parameter_array(self._activation, channels, problem.activation_dtype)
+
+        elements = problem.elements_of(problem.result)
+        self._depth = max(problem.flops // max(2 * elements, 1), 1) * (2 if problem.result == "b" else 1)
+        if problem.result == "x":  # Its cells differ in how many taps reach them.
+            self._depth = problem.elements_of("w") // problem.x_extents.channels
+        if problem.flops <= _WHOLE_FLOPS and elements <= _RANDOM_BLOCK:
+            self._places = np.arange(elements)
+            self._expected = reference.convolve(problem, self.tensors, self._activation).reshape(-1)
+        else:
+            count = min(max(_SAMPLE_TERMS // self._depth, 4), _MOST_SAMPLES)
+            self._places = np.array([0, elements - 1, *generator.integers(0, elements, count)])
+            self._expected = reference_at(problem, self.tensors, self._places, self._activation)
+
+    def fault(self, result: np.ndarray, traits: Traits) -> str | None:
+        """What is wrong with a result that was all NaN before the run; None if nothing is."""
+        problem, flat = self.problem, result.reshape(-1)
+        if problem.out_dtype in dtypes.FLOATS:
+            bits = flat.view(f"u{flat.itemsize}")
+            if bits.max(initial=0) == np.iinfo(bits.dtype).max:
+                return "it left elements unwritten, or read scratch that nothing had written"
+        if problem.out_dtype in dtypes.FLOATS:
+            rounded = dtypes.convert(self._expected, problem.out_dtype).astype(np.float64)
+            expected = np.where(np.isinf(rounded), rounded, self._expected)
+        else:
+            expected = dtypes.convert(self._expected, problem.out_dtype).astype(np.float64)
+        got = flat[self._places].astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            right = (got == expected) | (np.abs(got - expected) <= self._tolerance(traits))
+        if right.all():
+            return None
+        wrong = int(np.argmin(right))
+        return f"element {self._places[wrong]} is {got[wrong]:.7g}, where the reference has {expected[wrong]:.7g}"
+
+    def _tolerance(self, traits: Traits) -> np.ndarray:
+        """Many times the rounding error of sums of random terms, yet far below one misplaced term."""
+        problem, depth, roundoff = self.problem, self._depth, dtypes.UNIT_ROUNDOFF
+        term = math.prod(_largest(problem.dtype_of(name)) for name in problem.operands)
+        summing = roundoff.get(problem.accumulator, 0) * (depth + 4) * (8 + math.sqrt(depth) / 16)
+        summing *= 16 if traits.winograd else 1
+        if traits.reduced_precision:
+            summing += (
+                6 * math.sqrt(depth) * roundoff["tf32" if traits.reduced_precision == "tf32" else "bfloat16"]
+            )
+        relative = roundoff.get(problem.out_dtype, 0) + 16 * roundoff.get(problem.activation_dtype, 0)
+        whole_step = problem.out_dtype not in dtypes.FLOATS and problem.accumulator in dtypes.FLOATS
+        return np.asarray(2 * summing * term + relative * (np.abs(self._expected) + 1) + whole_step)
+
+
+def _largest(dtype: str) -> int:
+    return 1 if dtype in (*dtypes.FLOATS, "bool") else 255 if dtype == "uint8" else 127
+
+
+def _random(generator: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    count = min(math.prod(shape), _RANDOM_BLOCK)
+    if dtype in dtypes.FLOATS:
+        block = generator.random(count, np.float32) * 2 - 1
+    else:
+        least = -_largest(dtype) if dtype.startswith("int") else 0
+        block = generator.integers(least, _largest(dtype), count, endpoint=True)
+    return np.resize(block.astype(dtypes.NUMPY[dtype]), shape)
+
+
+def reference_at(
+    problem: ConvProblem, tensors: reference.Tensors, places: np.ndarray, activation: Activation | None = None
+) -> np.ndarray:
+    """The reference at some flat places of the result, at a cost that follows their number."""
+    given = {name: reference.channels_first(problem, name, tensors[name]) for name in problem.operands}
+    wide = reference.wide_type(problem)
+    if problem.result == "b":
+        return np.array([given["y"][:, channel].astype(wide).sum() for channel in places])
+    layout = problem.weight_layout if problem.result == "w" else layouts.output_layout(problem.layout)
+    shape = problem.shape_of(problem.result)
+    cells = [layouts.by_role(tuple(map(int, np.unravel_index(place, shape))), layout) for place in places]
+    sums = np.array(
+        [np.vdot(*(part.astype(wide) for part in _factors(problem, given, cell))) for cell in cells]
+    )
+    channels = np.array([cell.channels for cell in cells])
+    residual = tensors["residual"].reshape(-1)[places] if problem.residual else None
+    return reference.finish(problem, sums, channels, tensors.get("bias"), residual, activation)
+
+
+def _factors(
+    problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two arrays whose dot product is one element of the result."""
+    channels, filters = problem.w_extents.channels, problem.w_extents.outer // problem.groups
+    per_axis = [_links(problem, axis, at) for axis, at in enumerate(cell.spatial)]
+    x_at, w_at, y_at = ((slice(None), *np.ix_(*indices)) for indices in zip(*per_axis, strict=True))
+    if problem.result == "y":
+        first = cell.channels // filters * channels
+        return given["x"][cell.outer, first : first + channels][x_at], given["w"][cell.channels][w_at]
+    if problem.result == "x":
+        group = slice(cell.channels // channels * filters, (cell.channels // channels + 1) * filters)
+        return given["y"][cell.outer, group][y_at], given["w"][group, cell.channels % channels][w_at]
+    return given["y"][:, cell.outer][y_at], given["x"][:, cell.outer // filters * channels + cell.channels][
+        x_at
+    ]
+
+
+def _links(problem: ConvProblem, axis: int, at: int) -> tuple[np.ndarray, ...]:
+    """On one axis, each (input cell, tap, output cell) that the result's cell `at` takes part in."""
+    taps = np.array([at]) if problem.result == "w" else np.arange(problem.w_extents.spatial[axis])
+    outputs = np.array([at]) if problem.result == "y" else np.arange(problem.y_extents.spatial[axis])
+    if problem.result == "x" and problem.padding_mode == "zeros":
+        near = (at + problem.padding[axis][0] - taps * problem.dilation[axis]) // problem.stride[axis]
+        outputs = np.unique(near[(near >= 0) & (near < outputs.size)])
+    cells = reference.cells_on_axis(problem, axis, outputs[:, None], taps[None, :])
+    rows, columns = np.nonzero(cells == at if problem.result == "x" else cells >= 0)
+    return cells[rows, columns], taps[columns], outputs[rows]

@@ -1,0 +1,1 @@
+"""One algorithm per file. Solvers are pure: they describe work, and never run or store anything."""

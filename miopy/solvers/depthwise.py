@@ -1,0 +1,184 @@
+"""Convolutions whose groups each have one input channel, and the gradient of a bias."""
+
+import math
+from dataclasses import replace
+
+from miopy import dtypes, layouts
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, at_most, covering
+from miopy.solvers.steps import partials
+from miopy.solvers.steps.copying import StridedView, copy_launch
+from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
+from miopy.solvers.steps.geometry import Geometry, Strides, geometry_of
+from miopy.solvers.steps.grid import ceil_div, compute_seconds, item_launch, traffic_seconds
+from miopy.solvers.steps.sweep import Sweep, backward_sweep, forward_sweep, sweep_of, why_no_sweep
+
+_PACKED = "packed_w"
+_ROW_SPLITS = tuple(2**power for power in range(13))
+
+
+class Depthwise(Solver):
+    """Every direction, with any multiplier. Vectors run across channels when they are last, else along W."""
+
+    name = "Depthwise"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if geometry_of(problem).channels > 1:
+            return "it needs one input channel per group"
+        if problem.layout == layouts.QUADS:
+            return "it does not read NCHW4"
+        return why_no_sweep(problem)
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = sweep_of(problem)
+        along_w = sweep.slides[2]
+        widths = (1, 2, 4, 8, 16) if device.is_cpu else (1, 2, 4, 8)
+        if _across_channels(sweep):
+            choices = {"width": [width for width in widths if sweep.result_channels % width == 0]}
+        else:
+            choices = {"width": list(covering(widths, along_w.count))}
+        if problem.result in ("w", "b"):
+            return _gradient_space(problem, sweep, choices)
+        choices |= {"item_w": list(covering((1, 2, 4, 7, 8), along_w.count)), "unrolling": [0, 1]}
+        choices["pack"] = [0, 1] if _across_channels(sweep) else [0]
+        return Space(choices, lambda config: not config.unrolling or along_w.most_taps * config.item_w <= 256)
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        sweep, space = sweep_of(problem), self.space(problem, device)
+        across, along_w = _across_channels(sweep), sweep.slides[2]
+        width = at_most(space.choices["width"], device.vector_width if device.is_cpu else 4 if across else 1)
+        if problem.result in ("w", "b"):
+            columns = 1 if device.is_cpu or across else at_most(space.choices["column_splits"], along_w.count)
+            items = (
+                sweep.result_channels
+                // (width if across else 1)
+                * sweep.mean_taps
+                / along_w.most_taps
+                * columns
+            )
+            wanted = device.compute_units * (8 if device.is_cpu else 1024)
+            wish = {"width": width, "column_splits": columns, "row_splits": math.ceil(wanted / items)}
+            return space.first_legal(wish, {"row_splits": 1}, {"column_splits": 1})
+        item_w = 7 if across and along_w.count % 7 == 0 else 4 if across or not device.is_cpu else 2
+        pack = int(device.is_cpu or problem.packed_weights)
+        return space.first_legal(
+            {"width": width, "item_w": item_w, "unrolling": 1, "pack": pack}, {"unrolling": 0}
+        )
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        if problem.result in ("w", "b"):
+            return _gradient_plan(problem, device, config)
+        geometry, epilogue = geometry_of(problem), epilogue_of(problem)
+        packing, weights, w_dtype = Plan(), "w", problem.w_dtype
+        if config.pack:
+            packing, geometry = _packing(problem, device)
+            weights, w_dtype = _PACKED, problem.accumulator
+        sweep = (forward_sweep if problem.direction == "forward" else backward_sweep)(geometry)
+        across = _across_channels(sweep)
+        depth, height, along_w = sweep.slides
+        items = sweep.batch * sweep.phases * depth.count * height.count * sweep.result_channels
+        items = items * ceil_div(along_w.count, config.item_w * (1 if across else config.width))
+        items //= config.width if across else 1
+        launch = item_launch(
+            "depthwise",
+            (problem.operands[0], weights, *epilogue.buffers),
+            device,
+            items,
+            constants={
+                "WIDTH": config.width,
+                "ITEM_W": config.item_w,
+                "UNROLLING": config.unrolling,
+                "MOST_TAPS_W": along_w.most_taps,
+                "ACROSS_CHANNELS": across,
+                "WEIGHTS_ADJACENT": sweep.has_adjacent_weights(config.width),
+            },
+            sizes=sweep.sizes() | {"ITEMS": items},
+            context=sweep.context(problem) | {"w_dtype": w_dtype, "epilogue": epilogue},
+            wide=sweep.wide,
+            seconds=_seconds(problem, sweep, device, config),
+        )
+        return packing + Plan((launch,)) + border_plan(problem, device)
+
+
+def _across_channels(sweep: Sweep) -> bool:
+    return sweep.result_channels > 1 and sweep.result.channel == 1 and sweep.source.channel == 1
+
+
+def _seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Config) -> float:
+    efficiency = 0.25 if _across_channels(sweep) else 0.1
+    if device.is_cpu:
+        efficiency *= config.width / device.vector_width
+    return compute_seconds(device, problem.flops, efficiency) + traffic_seconds(problem, device)
+
+
+def _packing(problem: ConvProblem, device: Device) -> tuple[Plan, Geometry]:
+    """Reorders the weights so that those of consecutive result channels are neighbours."""
+    geometry = geometry_of(problem)
+    taps = [axis.taps for axis in geometry.axes]
+    if problem.direction == "forward":
+        group, filters, tap = geometry.filters, 1, geometry.groups * geometry.filters
+    else:
+        group, filters, tap = 1, geometry.groups * geometry.taps, geometry.groups
+    spatial = (taps[1] * taps[2] * tap, taps[2] * tap, tap)
+    launch = copy_launch(
+        (*taps, geometry.filters, geometry.groups),
+        StridedView.in_elements(
+            "w", problem.w_dtype, (*geometry.w.spatial, geometry.w.outer, geometry.w_group)
+        ),
+        StridedView.in_elements(_PACKED, problem.accumulator, (*spatial, filters, group)),
+        device,
+    )
+    packed = {_PACKED: problem.elements_of("w") * dtypes.size_of(problem.accumulator)}
+    return Plan(packing=(launch,), packed=packed), replace(
+        geometry, w=Strides(filters, 0, spatial), w_group=group
+    )
+
+
+def _gradient_space(problem: ConvProblem, sweep: Sweep, widths: dict[str, list[int]]) -> Space:
+    depth, height, along_w = sweep.slides
+    choices = {
+        "row_splits": covering(_ROW_SPLITS, sweep.batch * depth.count * height.count),
+        "column_splits": covering((1, 4, 8, 16, 32), along_w.count),
+    }
+    elements = problem.elements_of(problem.result)
+    return Space(
+        {**widths, **choices}, lambda config: partials.fit(elements, config.row_splits * config.column_splits)
+    )
+
+
+def _gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:
+    sweep = sweep_of(problem)
+    depth, height, along_w = sweep.slides
+    across, splits = _across_channels(sweep), config.row_splits * config.column_splits
+    epilogue = epilogue_of(problem) if splits == 1 else Epilogue.raw(partials.BUFFER, problem.accumulator)
+    tap_block = ceil_div(along_w.most_taps, ceil_div(along_w.most_taps, 8))
+    items = splits * sweep.result_channels // (config.width if across else 1)
+    items *= depth.most_taps * height.most_taps * ceil_div(along_w.most_taps, tap_block)
+    idle = max(device.compute_units * (1 if device.is_cpu else 512) / items, 1)
+    launch = item_launch(
+        "depthwise_weights",
+        (*problem.operands, *epilogue.buffers),
+        device,
+        items,
+        constants={"WIDTH": config.width, "TAP_BLOCK": tap_block, "ACROSS_CHANNELS": across},
+        sizes=sweep.sizes()
+        | {
+            "ITEMS": items,
+            "ROW_SPLITS": config.row_splits,
+            "COLUMN_SPLITS": config.column_splits,
+            "SPLIT_STRIDE": problem.elements_of(problem.result),
+        },
+        context={
+            "dy_dtype": problem.dtype,
+            "source_dtype": problem.w_dtype if "x" in problem.operands else None,
+            "padding_mode": sweep.padding_mode,
+            "epilogue": epilogue,
+        },
+        wide=sweep.wide,
+        seconds=_seconds(problem, sweep, device, config) * idle,
+    )
+    return Plan((launch,)) + (Plan() if splits == 1 else partials.summing_plan(problem, device, splits))

@@ -1,0 +1,156 @@
+"""Direct convolution on tiles of the result, with the halo in local memory or in the caches."""
+
+import math
+
+from miopy import dtypes, layouts
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps.epilogue import epilogue_of
+from miopy.solvers.steps.grid import ceil_div, compute_seconds, traffic_seconds
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_sweep
+
+NO_STAGING, SAME_ITEMS, EXTRA_ITEMS = range(3)
+# Multiply-adds in one unrolled body; more would take long to compile.
+_MOST_UNROLLED = 4096
+
+
+class DirectTiled(Solver):
+    """At its best on few channels: image filters, first layers, and depthwise filters with channels first."""
+
+    name = "DirectTiled"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if problem.direction not in ("forward", "backward_data"):
+            return "it computes forward and backward-data only"
+        if problem.direction == "backward_data" and max(problem.stride) > 1:
+            return "its backward-data needs a stride of 1"
+        if problem.layout == layouts.QUADS:
+            return "it does not read NCHW4"
+        if max(slide.span(1024) for slide in sweep_of(problem).slides) >= 2**30:
+            return "its strides and dilations must keep a tile within 2^30 cells"
+        return why_no_sweep(problem)
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = sweep_of(problem)
+        _, height, width = sweep.slides
+        choices = {
+            "items_h": covering((1, 2, 4, 8, 16), height.count),
+            "items_w": covering((1, 4, 8, 16, 32, 64, 128), width.count),
+            "item_h": covering((1, 2, 4, 8), height.count),
+            "item_w": covering((1, 2, 4), width.count),
+            "width": covering((1, 2, 4, 8, 16), width.count),
+            "filter_block": covering((1, 2, 4, 8), sweep.filters),
+            "staging": (NO_STAGING, SAME_ITEMS, EXTRA_ITEMS),
+            "bank_padding": (0, 1, 4),
+            "unrolling": (0, 1, 2),
+        }
+        return Space(choices, lambda config: _allows(sweep, device, problem.accumulator, config))
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        sweep = sweep_of(problem)
+        _, height, width = sweep.slides
+        filter_block = min(sweep.filters, 4)
+        if device.is_cpu:
+            wish = {"items_h": 2, "items_w": 16, "item_h": 8 // filter_block // 2, "item_w": 2}
+            wish |= {"width": min(device.vector_width, width.count), "staging": NO_STAGING, "unrolling": 1}
+        else:
+            lanes = 4 if width.count >= 64 else 2 if width.count >= 16 else 1
+            wish = {"items_h": 8 if height.count > 1 else 1, "items_w": 16 if height.count > 1 else 128}
+            wish |= {
+                "item_h": 4 if height.count >= 32 else 1,
+                "width": lanes,
+                "staging": SAME_ITEMS,
+                "unrolling": 2,
+            }
+        fallbacks = (
+            {"unrolling": 1},
+            {"unrolling": 0},
+            {"staging": NO_STAGING},
+            {"items_h": 1, "items_w": 1},
+        )
+        return self.space(problem, device).first_legal(wish | {"filter_block": filter_block}, *fallbacks)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        sweep, epilogue = sweep_of(problem), epilogue_of(problem)
+        depth, height, width = sweep.slides
+        tile_h, tile_w = _tile(config)
+        groups = sweep.batch * depth.count * sweep.groups * ceil_div(sweep.filters, config.filter_block)
+        groups *= ceil_div(height.count, tile_h) * ceil_div(width.count, tile_w)
+        # The filter's geometry sizes arrays and unrolled loops, so it is never a run-time size.
+        constants = {name.upper(): value for name, value in config.items()}
+        constants["ROWS_ADJACENT"] = width.source_stride == 1
+        for name, slide in zip("DHW", sweep.slides, strict=True):
+            constants |= {
+                f"TAPS_{name}": slide.most_taps,
+                f"STEP_{name}": slide.step,
+                f"TAP_STEP_{name}": slide.tap_step,
+            }
+        flops = 2 * groups * tile_h * tile_w * config.filter_block * sweep.channels * sweep.mean_taps
+        launch = Launch(
+            "direct_tiled",
+            (*problem.operands, *epilogue.buffers),
+            groups,
+            _group_size(sweep, config),
+            constants=constants,
+            sizes={name: size for name, size in sweep.sizes().items() if name not in constants},
+            context=sweep.context(problem) | {"epilogue": epilogue},
+            wide=sweep.wide,
+            seconds=compute_seconds(device, flops, _efficiency(sweep, device, config))
+            + traffic_seconds(problem, device),
+        )
+        return Plan((launch,)) + border_plan(problem, device)
+
+
+def _tile(config: Config) -> tuple[int, int]:
+    return config.items_h * config.item_h, config.items_w * config.item_w * config.width
+
+
+def _group_size(sweep: Sweep, config: Config) -> int:
+    items = config.items_h * config.items_w
+    if config.staging != EXTRA_ITEMS:
+        return items
+    # The extra items take the halo's share of the loads, at most doubling the group.
+    _, height, width = sweep.slides
+    tile_h, tile_w = _tile(config)
+    halo = height.span(tile_h) * width.span(tile_w) / (tile_h * height.step * tile_w * width.step) - 1
+    return items + min(ceil_div(max(math.ceil(items * halo), 1), 32) * 32, items)
+
+
+def _allows(sweep: Sweep, device: Device, accumulator: str, config: Config) -> bool:
+    _, height, width = sweep.slides
+    vectors = config.filter_block * config.item_h * config.item_w
+    unrolled = vectors * (1, width.most_taps, height.most_taps * width.most_taps)[config.unrolling]
+    group_size = _group_size(sweep, config)
+    if group_size > min(device.max_group_size, 512) or vectors * config.width > (
+        256 if device.is_cpu else 64
+    ):
+        return False
+    if vectors > 32 or unrolled * (1 if device.is_cpu else config.width) > _MOST_UNROLLED // (
+        8 if device.is_cpu else 1
+    ):
+        return False
+    if config.staging == NO_STAGING:
+        return config.bank_padding == 0
+    tile_h, tile_w = _tile(config)
+    size = dtypes.size_of(accumulator)
+    # Across a barrier, a CPU runtime keeps every item's sums on one thread's stack.
+    saved_bytes = group_size * vectors * config.width * size
+    halo_bytes = height.span(tile_h) * (width.span(tile_w) + config.bank_padding) * size
+    return halo_bytes <= min(device.local_bytes, 65536) - 64 and saved_bytes <= 131072
+
+
+def _efficiency(sweep: Sweep, device: Device, config: Config) -> float:
+    _, height, width = sweep.slides
+    scattered = 1 if width.source_stride == 1 else 3
+    if not device.is_cpu:
+        reuse = config.filter_block * config.item_h * config.item_w * config.width
+        return min(0.05 * reuse, 0.4) * min(sweep.mean_taps / 25, 1) ** 0.5 / scattered
+    # Items that touch the padding read one element at a time.
+    rows, columns = height.span(config.item_h), width.span(config.item_w * config.width)
+    interior = max(1 - rows / height.source_size, 0) * max(1 - columns / width.source_size, 0)
+    fast = 0.4 * config.width / device.vector_width / (1 if width.step * width.source_stride == 1 else 4)
+    return 1 / (interior / fast + (1 - interior) * scattered / (0.012 * config.filter_block))

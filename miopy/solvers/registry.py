@@ -1,0 +1,78 @@
+"""The solvers that exist."""
+
+import functools
+import re
+import warnings
+from importlib.metadata import entry_points
+
+from miopy.device import Device
+from miopy.errors import BadParameterError, MiopyWarning
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.conv1x1_atomic import Conv1x1Atomic
+from miopy.solvers.depthwise import Depthwise
+from miopy.solvers.direct_general import DirectGeneral
+from miopy.solvers.direct_tiled import DirectTiled
+from miopy.solvers.im2col_gemm import Im2ColGemm
+from miopy.solvers.implicit_gemm import ImplicitGemm
+from miopy.solvers.sub_up_sample import SubUpSample
+
+_BUILT_IN: tuple[Solver, ...] = (
+    ImplicitGemm(),
+    Im2ColGemm(),
+    SubUpSample(),
+    Conv1x1Atomic(),
+    Depthwise(),
+    DirectTiled(),
+    DirectGeneral(),
+)
+
+
+@functools.cache
+def solvers() -> dict[str, Solver]:
+    """Every solver by name: the built-in ones, those of installed plug-ins, and those registered since."""
+    known = {solver.name: solver for solver in _BUILT_IN}
+    for entry in entry_points(group="miopy.solvers"):
+        try:
+            loaded = entry.load()
+            _add(known, loaded() if isinstance(loaded, type) else loaded)
+        except Exception as error:  # Another package's fault must not take convolutions down with it.
+            warnings.warn(
+                f"the solver plug-in {entry.name} was left out: {error}", MiopyWarning, stacklevel=2
+            )
+    return known
+
+
+def register_solver(solver: Solver) -> None:
+    """Adds a solver, which every later find considers."""
+    _add(solvers(), solver)
+
+
+def _add(known: dict[str, Solver], solver: Solver) -> None:
+    if not isinstance(solver, Solver):
+        raise BadParameterError(f"solver is {solver!r}; it must be an instance of a miopy.Solver subclass")
+    name = getattr(solver, "name", None)
+    # The name becomes part of a file's name.
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise BadParameterError(f"the solver's name is {name!r}; it takes letters, digits and underscores")
+    if name in known and type(known[name]) is not type(solver):
+        raise BadParameterError(f"a solver named {name} exists already; choose another name")
+    known[name] = solver
+
+
+def solver_named(name: object) -> Solver:
+    for solver in solvers().values():
+        if isinstance(name, str) and name.lower() == solver.name.lower():
+            return solver
+    raise BadParameterError(
+        f"solver is {name!r}; it must be one of {', '.join(solvers())}, or a result of find"
+    )
+
+
+def refusal(solver: Solver, problem: ConvProblem, device: Device) -> str | None:
+    """Why the solver may not run the problem: its own reason, or a trait that the problem rules out."""
+    return solver.why_not(problem, device) or solver.traits(problem).why_not(problem)
+
+
+def applicable(problem: ConvProblem, device: Device) -> list[Solver]:
+    return [solver for solver in solvers().values() if refusal(solver, problem, device) is None]

@@ -1,0 +1,1 @@
+"""Pieces of plans that solvers share."""

@@ -1,0 +1,73 @@
+"""Copies one operand of a product into a buffer of its own, in the order that the main loop reads fastest."""
+
+from dataclasses import dataclass
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Launch, Size, per_phase
+from miopy.solvers.steps.geometry import WIDE_ELEMENTS
+from miopy.solvers.steps.grid import item_launch, memory_seconds, round_up, widest
+from miopy.solvers.steps.matrix import Axis, Index, Matrix, Side, divides
+from miopy.solvers.steps.view import GemmView, Operand
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The layout [phase][group][outer / panel][depth / block][panel][block]. A panel of 1 is row-major."""
+
+    outer: int
+    depth: int
+    panel: int = 1
+    block: int = 1
+
+    @property
+    def padded_outer(self) -> int:
+        return round_up(self.outer, self.panel)
+
+    def matrix(self, view: GemmView, buffer: str, dtype: str) -> Matrix:
+        size, panel, block = self.padded_outer * self.depth, self.panel, self.block
+        return Matrix(
+            buffer,
+            dtype,
+            view.phases * view.groups * size,
+            Index.over([Axis(self.padded_outer // panel, panel * self.depth), Axis(panel, block)]),
+            Index.over([Axis(self.depth // block, panel * block), Axis(block, 1)]),
+            size if view.groups > 1 else 0,
+            per_phase([phase * view.groups * size for phase in range(view.phases)]),
+        )
+
+
+def gather_launch(
+    view: GemmView, name: Operand, target: Matrix, layout: Panels, device: Device, most_width: int
+) -> Launch:
+    source, outer = view.operand(name), view.outer_extent(name)
+    side: Side = "outer" if layout.panel > 1 and layout.block == 1 else "inner"
+    run = layout.panel if side == "outer" else layout.depth if layout.panel == 1 else layout.block
+    width = widest(
+        min(
+            most_width,
+            32 // dtypes.size_of(target.dtype) if device.is_cpu else 16 // dtypes.size_of(target.dtype),
+        ),
+        run,
+    )
+    adjacent = source.vector_width(side, width) == width and divides(
+        width, outer if side == "outer" else view.depth
+    )
+    items = target.elements // width
+    sizes: dict[str, Size] = {"ITEMS": items, "OUTER": layout.padded_outer, "INNER": layout.depth, "RUN": run}
+    sizes |= {"SOURCE_OUTER": outer, "SOURCE_INNER": view.depth, "GROUPS": view.groups, "PHASES": view.phases}
+    return item_launch(
+        "gather",
+        (source.buffer, target.buffer),
+        device,
+        items,
+        constants={"WIDTH": width, "ALONG_INNER": side == "inner", "SOURCE_ADJACENT": adjacent},
+        sizes=sizes | source.sizes("SOURCE") | target.sizes("TARGET"),
+        context={"source": source, "target": target, "padding_mode": view.padding_mode},
+        wide=view.wide or target.elements >= WIDE_ELEMENTS,
+        seconds=memory_seconds(device, bytes_of(target) * (2 if adjacent and width > 2 else 5)),
+    )
+
+
+def bytes_of(matrix: Matrix) -> int:
+    return matrix.elements * dtypes.size_of(matrix.dtype)

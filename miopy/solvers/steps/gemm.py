@@ -1,0 +1,104 @@
+"""The portable matrix product: packing, splitting and the main loop that suits the device."""
+
+from collections.abc import Callable, Iterable
+
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config, Space
+from miopy.solvers.steps import gemm_tiled, gemm_vector, partials
+from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
+from miopy.solvers.steps.gathering import Panels, bytes_of, gather_launch
+from miopy.solvers.steps.grid import fill_zero, joined
+from miopy.solvers.steps.matrix import largest
+from miopy.solvers.steps.view import GemmView
+
+PACKED = "packed_w"
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_LEAST_SHARE = 16
+
+# Cuts a product into pieces, each with the plan that prepares it.
+Pieces = Callable[[GemmView], Iterable[tuple[Plan, GemmView]]]
+
+
+def split_choices(view: GemmView, least_share: int = _LEAST_SHARE) -> list[int]:
+    return [
+        splits
+        for splits in SPLITS
+        if splits == 1
+        or (splits * least_share <= view.most_depth and partials.fit(view.result_elements, splits))
+    ]
+
+
+def space(view: GemmView, device: Device) -> Space:
+    tiles = gemm_vector.space(view, device) if device.is_cpu else gemm_tiled.space(view, device)
+    return tiles.extended({"splits": split_choices(view), "pack": (0, 1) if view.weights else (0,)})
+
+
+def default_config(view: GemmView, device: Device, packed_once: bool) -> Config:
+    loop = gemm_vector if device.is_cpu else gemm_tiled
+    pack = view.weights is not None and (view.is_bytes or loop.wants_packing(view, packed_once))
+    legal = space(view, device)
+
+    def seconds(config: Config) -> float:
+        summing = partials.seconds(device, view.result_elements, config.splits) if config.splits > 1 else 0
+        return float(loop.seconds(view, device, config)) + summing
+
+    # Splitting can pay only while blocks are too few to keep every compute unit busy.
+    configs = [
+        Config(tiles, splits=splits, pack=int(pack))
+        for tiles in loop.shortlist(view, device)
+        for splits in legal.choices["splits"]
+        if splits == 1 or splits * loop.blocks(view, device, tiles) <= 16 * device.compute_units
+    ]
+    return min(filter(legal.__contains__, configs), key=seconds, default=None) or next(iter(legal))
+
+
+def with_packed_weights(view: GemmView, device: Device, config: Config) -> tuple[Plan, GemmView]:
+    if not config.pack or view.weights is None:
+        return Plan(), view
+    filters, depth = largest(view.outer_extent(view.weights)), max(view.most_depth, 1)
+    panel = gemm_vector.weight_panel(view, config) if device.is_cpu else filters
+    # Bytes stay bytes, four to a word, for the dot-product instructions. A CPU converts anything else now.
+    layout = Panels(filters, depth, panel, block=4 if view.is_bytes and depth % 4 == 0 else 1)
+    dtype = view.accumulator if device.is_cpu and not view.is_bytes else view.operand(view.weights).dtype
+    return packed(view, device, layout, dtype)
+
+
+def packed(view: GemmView, device: Device, layout: Panels, dtype: str) -> tuple[Plan, GemmView]:
+    assert view.weights is not None
+    target = layout.matrix(view, PACKED, dtype)
+    packing = gather_launch(view, view.weights, target, layout, device, most_width=8)
+    return Plan(packing=(packing,), packed={PACKED: bytes_of(target)}), view.with_operand(
+        view.weights, target
+    )
+
+
+def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -> Launch:
+    view = view.in_quads_if_possible()
+    return (gemm_vector.launch if device.is_cpu else gemm_tiled.launch)(view, device, config, epilogue)
+
+
+def plan(
+    problem: ConvProblem, view: GemmView, device: Device, config: Config, pieces: Pieces | None = None
+) -> Plan:
+    packing, view = with_packed_weights(view, device, config)
+    parts = list(pieces(view)) if pieces else [(Plan(), view)]
+    # Pieces of the depth all add to the same sums.
+    adding = view.pixels_are_depth and len(parts) > 1
+    in_partials = adding or config.splits > 1
+    epilogue = (
+        Epilogue.raw(partials.BUFFER, view.accumulator, adding) if in_partials else epilogue_of(problem)
+    )
+    plans = [packing]
+    if adding:
+        plans.append(
+            Plan(
+                (fill_zero(partials.BUFFER, view.accumulator, config.splits * view.result_elements, device),)
+            )
+        )
+    for preparing, part in parts:
+        plans += [preparing, Plan((launch(part, device, config, epilogue),))]
+    if in_partials:
+        plans.append(partials.summing_plan(problem, device, config.splits))
+    return joined(plans)

@@ -1,0 +1,160 @@
+"""The CPU main loop: register tiles of explicit vectors (kernels/gemm_vector.cl)."""
+
+import math
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Launch
+from miopy.solvers.space import Config, Space, at_most, covering
+from miopy.solvers.steps.epilogue import Epilogue
+from miopy.solvers.steps.grid import ceil_div, round_up
+from miopy.solvers.steps.matrix import Axis, Matrix
+from miopy.solvers.steps.view import GemmView
+
+_BLOCKS = (24, 48, 96, 192, 384, 768)
+_DEPTH_BLOCKS = (64, 128, 256, 384, 512)
+# What a work-item keeps on its thread's stack.
+_MOST_PRIVATE_BYTES = 1 << 20
+
+
+def _native_width(view: GemmView, device: Device) -> int:
+    return max(device.vector_width * 4 // dtypes.size_of(view.accumulator), 2)
+
+
+def space(view: GemmView, device: Device) -> Space:
+    native, size = _native_width(view, device), dtypes.size_of(view.accumulator)
+
+    def allows(config: Config) -> bool:
+        registers = (config.tile_m + 1) * config.tile_vectors + 1
+        block_m, block_n, block_k = _blocking(view, config)
+        private = (block_m + 16) * (block_k + 16) + block_m * block_n + block_k * _panel(config)
+        return registers <= device.vector_registers and private * size <= _MOST_PRIVATE_BYTES
+
+    choices = {
+        "width": sorted({max(native // 2, 2), native}),
+        "tile_m": covering((1, 2, 3, 4, 6, 8, 12), view.most_rows),
+        "tile_vectors": covering((1, 2, 3, 4), ceil_div(view.most_columns, native)),
+        "block_m": covering(_BLOCKS, view.most_rows),
+        "block_n": covering(_BLOCKS, view.most_columns),
+        "block_k": covering(_DEPTH_BLOCKS, view.most_depth),
+    }
+    return Space(choices, allows)
+
+
+def shortlist(view: GemmView, device: Device) -> list[Config]:
+    choices = space(view, device).choices
+    tiles = ((6, 2), (4, 3), (12, 1)) if device.vector_registers == 16 else ((6, 4), (8, 3), (12, 2), (12, 1))
+    return [
+        Config(
+            width=choices["width"][-1],
+            tile_m=at_most(choices["tile_m"], tile_m),
+            tile_vectors=tile_vectors,
+            block_m=block_m,
+            block_n=block_n,
+            # A panel takes half of the first-level cache.
+            block_k=at_most(choices["block_k"], max(4096 / (tile_vectors * choices["width"][-1]), 128)),
+        )
+        for tile_m, tile_vectors in tiles
+        if tile_vectors in choices["tile_vectors"]
+        for block_m in choices["block_m"][:4]
+        for block_n in choices["block_n"][:5]
+    ]
+
+
+def wants_packing(view: GemmView, packed_once: bool) -> bool:
+    assert view.weights is not None
+    weights = view.operand(view.weights)
+    if view.weights == "a":
+        return weights.inner.axes != (Axis(view.depth, 1),) and weights.outer.fastest.stride != 1
+    return packed_once or weights.outer.fastest.stride != 1 or view.most_rows > 400
+
+
+def weight_panel(view: GemmView, config: Config) -> int:
+    return _panel(config) if view.weights == "b" else 1
+
+
+def _panel(config: Config) -> int:
+    return config.tile_vectors * config.width
+
+
+def _evened(extent: int, most: int, step: int) -> int:
+    """A multiple of `step`, near `most`, that cuts the extent into blocks of nearly one size."""
+    extent = max(extent, 1)
+    return round_up(ceil_div(extent, ceil_div(extent, round_up(most, step))), step)
+
+
+def _blocking(view: GemmView, config: Config) -> tuple[int, int, int]:
+    step_m = config.tile_m if _stages_along_depth(view.a) else math.lcm(config.tile_m, config.width)
+    return (
+        _evened(view.most_rows, config.block_m, step_m),
+        _evened(view.most_columns, config.block_n, _panel(config)),
+        _evened(_share(view, config), config.block_k, config.width),
+    )
+
+
+def _share(view: GemmView, config: Config) -> int:
+    return round_up(ceil_div(view.most_depth, config.get("splits", 1)), config.width)
+
+
+def _stages_along_depth(matrix: Matrix) -> bool:
+    return matrix.nearest_side == "inner"
+
+
+def blocks(view: GemmView, device: Device, config: Config) -> int:
+    return view.blocks(*_blocking(view, config)[:2])
+
+
+def _copy_cycles(matrix: Matrix, along_depth: bool, width: int) -> float:
+    """The cost of staging one element: far less in whole vectors than one by one."""
+    index = matrix.inner if along_depth else matrix.outer
+    if index.fastest.stride != 1:
+        return 2.5 if matrix.windows else 1.5
+    return (4 if matrix.windows else 2.5) / width + (2 if index.fastest.extent in range(width) else 0)
+
+
+def seconds(view: GemmView, device: Device, config: Config) -> float:
+    block_m, block_n, block_k = _blocking(view, config)
+    rows, columns = round_up(view.most_rows, config.tile_m), round_up(view.most_columns, _panel(config))
+    row_blocks, column_blocks = ceil_div(rows, block_m), ceil_div(columns, block_n)
+    sums = config.tile_m * config.tile_vectors
+    # Two multiply-adds and two loads a cycle, and no faster than one sum's latency.
+    tile_cycles = max(sums / 2, (config.tile_m + config.tile_vectors) / 2, 4) * 1.06
+    b_cycles = 0.3 if view.weights == "b" and config.pack else _copy_cycles(view.b, False, config.width)
+    per_depth = (
+        rows * columns / (sums * config.width) * (tile_cycles + 30 / block_k)
+        + rows * column_blocks * _copy_cycles(view.a, _stages_along_depth(view.a), config.width)
+        + columns * row_blocks * b_cycles
+    )
+    storing = (4 / config.width if view.out.inner.fastest.stride == 1 else 3) * config.splits
+    cycles = view.groups * view.phases * (per_depth * view.mean_depth + rows * columns * storing)
+    items = blocks(view, device, config) * config.splits
+    balance = (round_up(items, device.compute_units) + 0.25 * device.compute_units) / items
+    cycles_per_second = device.nominal_flops / (4 * device.vector_width)
+    return device.launch_seconds + (cycles + 500 * items) * balance / cycles_per_second
+
+
+def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -> Launch:
+    block_m, block_n, block_k = _blocking(view, config)
+    in_panels = view.weights == "b" and config.pack and (view.quads or view.b.dtype == view.accumulator)
+    return Launch(
+        "gemm_vector",
+        (view.a.buffer, view.b.buffer, *epilogue.buffers),
+        view.blocks(block_m, block_n) * config.splits,
+        group_size=1,
+        constants={
+            "WIDTH": config.width,
+            "TILE_M": config.tile_m,
+            "TILE_VECTORS": config.tile_vectors,
+            "BLOCK_M": block_m,
+            "BLOCK_N": block_n,
+            "BLOCK_K": block_k,
+            "SPLITS": config.splits,
+            "ONE_DEPTH_BLOCK": _share(view, config) <= block_k,
+            "A_ALONG_DEPTH": _stages_along_depth(view.a),
+            "B_IN_PANELS": bool(in_panels),
+        },
+        sizes=view.sizes(),
+        context={"view": view, "epilogue": epilogue},
+        wide=view.wide,
+        seconds=seconds(view, device, config),
+    )

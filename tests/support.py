@@ -1,0 +1,125 @@
+"""What the tests share: running one solver under hostile conditions, and the error bound that it must meet."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+import miopy
+from miopy import dtypes, layouts, reference
+from miopy.activation import as_activation, parameter_array
+from miopy.execution import Executable
+from miopy.search.candidates import candidate_of
+from miopy.solvers import registry
+from miopy.solvers.steps.epilogue import PARAMETERS
+
+GUARD_BYTES = 256
+
+
+def make_problem(
+    x_shape, w_shape, channels_last=False, weights=None, **settings
+):  # fmt: skip
+    """A problem from channels-first shapes. `weights` indexes (OIHW, OHWI, HWIO)."""
+    rank = len(w_shape) - 2
+    layout = settings.pop("layout", layouts.data_layouts(rank)[channels_last])
+    weight_layout = layouts.weight_layouts(rank)[channels_last if weights is None else weights]
+    return miopy.ConvProblem(
+        x_shape=layouts.shape_of(layouts.Extents(*x_shape[:2], tuple(x_shape[2:])), layout),
+        w_shape=layouts.shape_of(layouts.Extents(*w_shape[:2], tuple(w_shape[2:])), weight_layout),
+        layout=layout,
+        weight_layout=weight_layout,
+        **settings,
+    )
+
+
+def random_array(shape, dtype="float32", seed=0):
+    generator = np.random.default_rng(seed)
+    if dtype in dtypes.FLOATS:
+        return generator.standard_normal(shape).astype(dtypes.NUMPY[dtype])
+    least, most = {"int8": (-128, 128), "uint8": (0, 256), "bool": (0, 2)}.get(dtype, (0, 100))
+    return generator.integers(least, most, shape).astype(dtype)
+
+
+def random_tensors(problem):
+    names = (*problem.operands, *["bias"] * problem.bias, *["residual"] * problem.residual)
+    return {name: random_array(problem.shape_of(name), problem.dtype_of(name), seed) for seed, name in enumerate(names)}
+
+
+def activation_of(problem):
+    if problem.activation == "prelu":
+        return miopy.Activation("prelu", slope=np.linspace(-1, 1, problem.result_channels))
+    return as_activation(problem.activation)
+
+
+def disguised(handle, **capabilities):
+    """The handle, planning as if for another device. Its kernels still run on the real one."""
+    engine = handle._engine
+    engine.device = engine.runtime.device = engine.finder.device = replace(engine.device, **capabilities)
+    if not engine.device.is_cpu:
+        handle._host._in_place = False
+    return handle
+
+
+def run_solver(handle, problem, solver, tensors, config=None, run_time_sizes=False):
+    """Runs one plan with its result and scratch full of NaN, and checks that it writes past neither."""
+    engine, stream = handle._engine, handle._host.stream
+    config = solver.default_config(problem, engine.device) if config is None else config
+    assert config in solver.space(problem, engine.device)
+    plan = candidate_of(solver, config, problem, engine.device).plan
+    executable = Executable(plan.with_run_time_sizes() if run_time_sizes else plan, engine.compiler)
+    parameters = parameter_array(activation_of(problem), problem.result_channels, problem.activation_dtype)
+    buffers = {name: stream.upload(array) for name, array in (tensors | {PARAMETERS: parameters}).items()}
+    buffers |= executable.pack(stream, buffers)
+    written = {problem.result: problem.bytes_of(problem.result), **plan.scratch}
+    memory = {name: np.full(nbytes + GUARD_BYTES, 255, np.uint8) for name, nbytes in written.items()}
+    buffers |= {name: stream.upload(array) for name, array in memory.items()}
+    with stream.lock:
+        stream.run(executable._steps, buffers)
+    for name, array in memory.items():
+        stream.download(buffers[name], array)
+        assert (array[-GUARD_BYTES:] == 255).all(), f"{solver.name} {config} wrote past the end of {name}"
+    result = memory[problem.result][:-GUARD_BYTES].view(dtypes.NUMPY[problem.out_dtype])
+    return result.reshape(problem.shape_of(problem.result))
+
+
+def assert_within_bound(problem, tensors, result, traits=None, label=""):
+    """Holds a result to the bound that docs/numerics.md states."""
+    traits = traits or miopy.Traits()
+    expected = reference.convolve(problem, tensors, activation_of(problem))
+    assert result.shape == expected.shape
+    assert result.dtype == dtypes.NUMPY[problem.out_dtype]
+    if problem.activation_dtype not in dtypes.FLOATS:
+        np.testing.assert_array_equal(result, dtypes.convert(expected, problem.out_dtype), err_msg=label)
+        return
+    sizes = {name: np.abs(array.astype(np.float64)) for name, array in tensors.items()}
+    plain = problem.replace(activation=None, layout=problem.layout)
+    magnitude = reference.convolve(plain, sizes)
+    terms = problem.elements_of("w") if problem.result in "xy" else problem.elements_of("y")
+    roundoff = dtypes.UNIT_ROUNDOFF
+    relative = (math.sqrt(terms / problem.result_channels) + 8) * roundoff[problem.activation_dtype]
+    relative += {None: 0, "tf32": 2.0**-10, "bf16": 2.0**-7}[traits.reduced_precision]
+    bound = 2 * relative * magnitude + 16 * roundoff[problem.activation_dtype] * bool(problem.activation)
+    if problem.out_dtype in dtypes.FLOATS:
+        bound += roundoff[problem.out_dtype] * np.abs(expected) + (6e-8 if problem.out_dtype == "float16" else 0)
+        rounded = dtypes.convert(expected, problem.out_dtype).astype(np.float64)
+        expected = np.where(np.isinf(rounded), rounded, expected)
+    else:
+        limits = np.iinfo(problem.out_dtype)
+        bound, expected = bound + 0.5, expected.clip(limits.min, limits.max)
+    got = result.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        wrong = ~((got == expected) | (np.abs(got - expected) <= bound))
+    assert not wrong.any(), (
+        f"{label} on {problem}: {wrong.sum()} of {wrong.size} wrong, first at {np.argwhere(wrong)[0]}: "
+        f"{got[wrong][0]} for {expected[wrong][0]}"
+    )
+
+
+def check_solver(handle, problem, solver, config=None, run_time_sizes=False):
+    tensors = random_tensors(problem)
+    result = run_solver(handle, problem, solver, tensors, config, run_time_sizes)
+    assert_within_bound(problem, tensors, result, solver.traits(problem), f"{solver.name} [{config}]")
+
+
+def solvers_for(handle, problem):
+    return registry.applicable(problem, handle.device)
