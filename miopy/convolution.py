@@ -2,17 +2,25 @@
 
 import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from miopy import arguments, dtypes
+from miopy import arguments
 from miopy.activation import Activation, as_activation, parameter_array
 from miopy.arrays import host
 from miopy.arrays.place import Array, Call, Place
 from miopy.calls import PaddingLike, Steps
-from miopy.dispatch import OPERANDS, as_array, call_of, checked_solver, hashable, out_spec, workspace_size
+from miopy.dispatch import (
+    OPERANDS,
+    activation_buffers,
+    as_array,
+    call_of,
+    checked_solver,
+    hashable,
+    out_spec,
+    workspace_size,
+)
 from miopy.engine import Engine, remember
 from miopy.errors import BadParameterError
 from miopy.execution import Executable
@@ -144,11 +152,12 @@ class Convolution:
         problem, shape = self._describe(*key[1:])
         with self._lock:
             executable = self._promised.get((place.engine, problem))
+            if executable is None:
+                place.refuse_if_capturing()
             executable = executable or place.engine.executable(
                 problem, self._solver, self._handle.workspace_limit
             )
-            call = call_of(place, problem, shape, executable, self._activation)
-            call = replace(call, resident=call.resident | self._weights(place, problem, executable))
+            call = call_of(problem, shape, executable, self._weights(place, problem, executable))
             remember(self._calls, key, call)
         return call
 
@@ -181,15 +190,14 @@ class Convolution:
         return engine.choice(problem, self._solver if same else None, limit).candidate
 
     def _weights(self, place: Place, problem: ConvProblem, executable: Executable) -> Buffers:
-        """The weights and the bias on the device. Shapes whose plans pack alike share one packed copy."""
-        plain_key, packed_key = (place.engine, problem.accumulator), (place.engine, executable.packing)
+        """The weights, bias and activation on the device. Shapes whose plans pack alike share one packed copy."""
+        plain_key = (place.engine, problem.accumulator, problem.activation_dtype)
+        packed_key = (place.engine, executable.packing)
         if plain_key not in self._buffers:
-            arrays = self._arrays.items()
-            dense = {
-                name: dtypes.convert(array, problem.accumulator) if name == "bias" else array
-                for name, array in arrays
+            self._buffers[plain_key] = activation_buffers(place, problem, self._activation) | {
+                name: place.stream.upload(host.dense(array, problem.accumulator if name == "bias" else None))
+                for name, array in self._arrays.items()
             }
-            self._buffers[plain_key] = {name: place.stream.upload(array) for name, array in dense.items()}
         if packed_key not in self._buffers:
             self._buffers[packed_key] = executable.pack(place.stream, self._buffers[plain_key])
         return self._buffers[plain_key] | self._buffers[packed_key]

@@ -23,6 +23,8 @@ class Device:
     has_float64: bool
     # NVIDIA's compute capability times ten, such as 90; 0 on other devices.
     sm: int = 0
+    # For tests: plan as for this compute capability, with plain OpenCL standing in for its instructions.
+    emulated_sm: int = 0
     # What starts the kernels: "opencl" or "cuda".
     launcher: str = "opencl"
 
@@ -34,6 +36,15 @@ class Device:
     def driver_family(self) -> str:
         """The name that people know the platform by."""
         return "PoCL" if self.platform == "Portable Computing Language" else self.platform
+
+    @property
+    def tensor_sm(self) -> int:
+        return self.sm or self.emulated_sm
+
+    @property
+    def static_local_bytes(self) -> int:
+        """The most that a kernel can declare. Hopper reports 48 KiB, yet gives this much to the target sm_90a."""
+        return 224 * 1024 if self.sm == 90 else self.local_bytes
 
     @property
     def vector_registers(self) -> int:

@@ -19,6 +19,7 @@ from miopy.execution import Executable
 from miopy.handle import Handle, resolved
 from miopy.problem import TENSORS, ConvProblem
 from miopy.request import Request, describe
+from miopy.runtime.interface import Buffers
 from miopy.search.candidates import FindResult
 from miopy.solvers import registry
 from miopy.solvers.steps.copying import StridedView
@@ -73,13 +74,14 @@ def checked_solver(solver: Any) -> str | FindResult | None:
     return solver if solver is None or isinstance(solver, FindResult) else registry.solver_named(solver).name
 
 
-def call_of(
-    place: Place, problem: ConvProblem, shape: Shape, executable: Executable, activation: Activation
-) -> Call:
-    resident = {}
-    if activation.parameters:
-        parameters = parameter_array(activation, problem.result_channels, problem.activation_dtype)
-        resident[PARAMETERS] = place.stream.upload(parameters)
+def activation_buffers(place: Place, problem: ConvProblem, activation: Activation) -> Buffers:
+    if not activation.parameters:
+        return {}
+    parameters = parameter_array(activation, problem.result_channels, problem.activation_dtype)
+    return {PARAMETERS: place.stream.upload(parameters)}
+
+
+def call_of(problem: ConvProblem, shape: Shape, executable: Executable, resident: Buffers) -> Call:
     strides = StridedView.dense(problem.result, problem.out_dtype, shape).strides
     dtype = dtypes.NUMPY[problem.out_dtype]
     return Call(
@@ -150,9 +152,7 @@ def dispatch(
 
 
 def _prepare(place: Place, request: Request, solver: str | FindResult | None, limit: int) -> Call:
+    place.refuse_if_capturing()
     problem, shape = describe(request)
-    activation = as_activation(request.activation)
-    parameter_array(
-        activation, problem.result_channels, problem.activation_dtype
-    )  # Refused before any search.
-    return call_of(place, problem, shape, place.engine.executable(problem, solver, limit), activation)
+    resident = activation_buffers(place, problem, as_activation(request.activation))
+    return call_of(problem, shape, place.engine.executable(problem, solver, limit), resident)

@@ -27,12 +27,13 @@ def find(
     force: bool = False,
     workspace_limit: int | None = None,
     *,
+    launcher: str = "opencl",
     handle: Handle | None = None,
     progress: Progress = no_progress,
 ) -> list[FindResult]:
     """Every applicable solver, verified and timed, fastest first. A stored ranking is reused unless `force`."""
     handle = resolved(handle)
-    engine, limit = _engine(problem, handle), _limit(workspace_limit, handle)
+    engine, limit = _engine(problem, handle, launcher), _limit(workspace_limit, handle)
     with engine.choosing:
         if handle.find_mode != "frozen":
             ranking = engine.finder.rank(problem, limit, force=force, progress=progress)
@@ -54,12 +55,13 @@ def tune(
     solver: str | None = None,
     seed: int = 0,
     workspace_limit: int | None = None,
+    launcher: str = "opencl",
     handle: Handle | None = None,
     progress: Progress = no_progress,
 ) -> list[FindResult]:
     """Searches the configs of the leading solvers, or of one, and stores the best. Returns as `find` does."""
     handle = resolved(handle)
-    engine, limit = _engine(problem, handle), _limit(workspace_limit, handle)
+    engine, limit = _engine(problem, handle, launcher), _limit(workspace_limit, handle)
     if handle.find_mode == "frozen":
         raise _frozen("tune")
     budget: Any = budget_s
@@ -82,20 +84,22 @@ def tune(
     return _results(ranking, handle)
 
 
-def explain(problem: ConvProblem, *, handle: Handle | None = None) -> Explanation:
+def explain(problem: ConvProblem, *, launcher: str = "opencl", handle: Handle | None = None) -> Explanation:
     """What a call would run and why, with each refusal's reason. Print it. It times and compiles nothing."""
     handle = resolved(handle)
     return explanation.explain(
-        _engine(problem, handle).finder, problem, handle.find_mode, handle.workspace_limit
+        _engine(problem, handle, launcher).finder, problem, handle.find_mode, handle.workspace_limit
     )
 
 
-def _engine(problem: Any, handle: Handle) -> Engine:
+def _engine(problem: Any, handle: Handle, launcher: str = "opencl") -> Engine:
     if not isinstance(problem, ConvProblem):
         raise BadParameterError(f"problem is {problem!r}; it must be a miopy.ConvProblem")
     environment.refuse_if_forked()
-    check_fits(problem, handle.device)
-    return handle._engine
+    on_cuda = arguments.choice("launcher", launcher, ("opencl", "cuda")) == "cuda"
+    engine = handle._current_cuda_engine() if on_cuda else handle._engine
+    check_fits(problem, engine.device)
+    return engine
 
 
 def _limit(given: Any, handle: Handle) -> int:

@@ -1,5 +1,6 @@
 """The Handle: a device, the databases, and the settings that calls run under."""
 
+import importlib.util
 import logging
 import os
 import sys
@@ -139,8 +140,10 @@ class Handle:
                 )
             if key is None or key == self._queue:
                 return self._own_place
-        else:
+        elif array.is_cpu:
             key = "torch"
+        else:
+            key = _cuda_stream_of(array)
         place = self._places.get(key)
         if place is None:
             with self._lock:
@@ -151,9 +154,39 @@ class Handle:
     def _new_place(self, key: Any) -> Place:
         if isinstance(key, cl.CommandQueue):
             return self._new_queue_place(key)
-        from miopy.arrays.torch_cpu import TorchCpuPlace
+        if key == "torch":
+            from miopy.arrays.torch_cpu import TorchCpuPlace
 
-        return TorchCpuPlace(self._host)
+            return TorchCpuPlace(self._host)
+        from miopy.arrays.torch_cuda import TorchCudaPlace
+
+        return TorchCudaPlace(self._cuda_engine(key[0]), *key, self._to_host)
+
+    def _current_cuda_engine(self) -> Engine:
+        if importlib.util.find_spec("torch") and importlib.util.find_spec("cuda"):
+            import torch
+
+            if torch.cuda.is_available():
+                with self._lock:
+                    return self._cuda_engine(torch.cuda.current_device())
+        raise DeviceError("the cuda launcher needs an NVIDIA GPU, a CUDA build of PyTorch, and cuda-bindings")
+
+    def _cuda_engine(self, index: int) -> Engine:
+        from miopy.arrays.torch_cuda import allocator
+        from miopy.runtime.cuda import CudaRuntime, identity_of
+
+        if index not in self._engines:
+            sm, name = identity_of(index)
+            own = self._engine.runtime
+            if not isinstance(own, OpenCLRuntime) or (own.device.sm, own.device.name) != (sm, name):
+                twins = [each for each in discovery.devices() if discovery.describe(each).name == name]
+                if not twins:
+                    raise DeviceError(
+                        f"NVIDIA's OpenCL driver compiles the kernels for CUDA tensors, and it lacks {name}"
+                    )
+                own = OpenCLRuntime(cl.Context(twins[:1]), twins[0])
+            self._engines[index] = self._new_engine(CudaRuntime(own, index, allocator(index)))
+        return self._engines[index]
 
     def _to_host(self, array: Array) -> np.ndarray:
         return self._place_of(array).to_host(array)
@@ -161,6 +194,17 @@ class Handle:
     def _forget_choices(self) -> None:
         for engine in list(self._engines.values()):
             engine.forget_choices()
+
+
+def _cuda_stream_of(tensor: Any) -> tuple[int, int]:
+    if not tensor.is_cuda:
+        raise BadParameterError(
+            f"the first array is a tensor on {tensor.device}; it must be on the CPU or on CUDA"
+        )
+    if "miopy.arrays.torch_cuda" not in sys.modules and importlib.util.find_spec("cuda") is None:
+        raise DeviceError("CUDA tensors need NVIDIA's Python bindings: pip install cuda-bindings")
+    index = tensor.get_device()
+    return index, sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
 
 
 def _devices(wanted: Any) -> list[cl.Device]:

@@ -205,26 +205,22 @@ class ConvProblem(BaseModel):
             return self.elements_of("y")
         return 2 * self.elements_of("y") * self.elements_of("w") // self.w_extents.outer
 
-    def __str__(self) -> str:
-        def joined(values: Shape) -> str:
-            return "x".join(map(str, values))
+    @property
+    def geometry_text(self) -> str:
+        """The shapes, and those of stride, dilation, padding and groups that are not the default."""
+        pairs = tuple(before if before == after else f"({before},{after})" for before, after in self.padding)
+        parts = {"x": self.x_shape, "w": self.w_shape, "stride": self.stride, "dilation": self.dilation}
+        shown = {name: values for name, values in parts.items() if name in "xw" or max(values) > 1}
+        words = [f"{name}={'x'.join(map(str, values))}" for name, values in shown.items()]
+        words += [f"padding={'x'.join(map(str, pairs))}"] * any(pairs) + [f"groups={self.groups}"] * (self.groups > 1)
+        return " ".join(words)
 
-        words = [
-            self.direction,
-            self.dtype,
-            self.layout,
-            f"x={joined(self.x_shape)}",
-            f"w={joined(self.w_shape)}",
-        ]
-        for name, values in (("stride", self.stride), ("dilation", self.dilation)):
-            words += [f"{name}={joined(values)}"] * (max(values) > 1)
-        pairs = (str(before) if before == after else f"({before},{after})" for before, after in self.padding)
-        words += [f"padding={'x'.join(pairs)}"] * any(map(any, self.padding))
+    def __str__(self) -> str:
+        words = [self.direction, self.dtype, self.layout, self.geometry_text]
         usual = {
             name: field.default for name, field in ConvProblem.model_fields.items() if not field.is_required()
         }
         usual |= {
-            "groups": 1,
             "w_dtype": self.dtype,
             "out_dtype": dtypes.result_of(self.dtype, self.w_dtype),
             "weight_layout": layouts.resolve(self.layout, None, len(self.stride))[1],

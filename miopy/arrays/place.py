@@ -53,6 +53,9 @@ class Place(ABC):
     def to_host(self, array: Array) -> np.ndarray:
         """An array of this kind as NumPy's, which may share its memory."""
 
+    def refuse_if_capturing(self) -> None:  # noqa: B027  (Only CUDA streams capture.)
+        """Called before any work that a graph could not record."""
+
     def copy(
         self, shape: Shape, source: Buffer, reading: StridedView, target: Buffer, writing: StridedView
     ) -> None:

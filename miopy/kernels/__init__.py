@@ -87,5 +87,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals.update(c_type=_c_type, lanes=_lanes, FLOATS=dtypes.FLOATS)
+    environment.globals.update(
+        c_type=_c_type, lanes=_lanes, size_of=dtypes.size_of, FLOATS=dtypes.FLOATS, HALVES=dtypes.HALVES
+    )
     return environment

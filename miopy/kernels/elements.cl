@@ -31,11 +31,52 @@ vstore{{ width }}({{ value }}, 0, {{ pointer }});
 {%- endif %}
 {%- endmacro %}
 
+{# Defines `name(low, high)`: two floats rounded to a 16-bit type, in one word. #}
+{% macro pair_rounder(name, dtype) %}
+INLINE uint {{ name }}(float low, float high) {
+    uint word;
+{% if device.sm >= 80 %}
+    asm("cvt.rn.{{ "f16x2" if dtype == "float16" else "bf16x2" }}.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+{% elif dtype == "float16" %}
+    vstore_half2_rte((float2)(low, high), 0, (half *)&word);
+{% else %}
+    const uint2 bits = as_uint2((float2)(low, high));
+    word = as_uint(convert_ushort2({{ bfloat16_of("bits") }}));
+{% endif %}
+    return word;
+}
+{% endmacro %}
+
+{# An expression: a float's bits rounded to a bfloat16's. Rounding a NaN's bits could carry into an infinity. #}
+{% macro bfloat16_of(bits) -%}
+(({{ bits }} & 0x7fffffffu) > 0x7f800000u ? {{ bits }} | 0x400000u : {{ bits }} + 0x7fffu + ({{ bits }} >> 16 & 1u)) >> 16
+{%- endmacro %}
+
+{# Defines `name(values)`: 16 bytes of `dtype`, from an array of `held`, which is that type or float32. #}
+{% macro words_of(name, dtype, held) %}
+{% if held != dtype %}
+{{ pair_rounder(name ~ "_pair", dtype) }}
+{% endif %}
+INLINE uint4 {{ name }}(const {{ c_type(held) }} *values) {
+{% if held != dtype %}
+    return (uint4)({% for i in range(0, 8, 2) %}{{ name }}_pair(values[{{ i }}], values[{{ i + 1 }}]){{ "" if loop.last else ", " }}{% endfor %});
+{% else %}
+{% set count = 16 // size_of(dtype) %}
+    return as_uint4(({{ c_type(dtype, count) }})({% for i in range(count) %}values[{{ i }}]{{ "" if loop.last else ", " }}{% endfor %}));
+{% endif %}
+}
+{% endmacro %}
+
 {# Defines `name(pointer)`: `width` elements of `dtype` as `target`. `aligned` promises a vector's own alignment. #}
 {% macro reader(name, dtype, target, width=1, aligned=false) %}
 INLINE {{ c_type(target, width) }} {{ name }}(global const {{ c_type(dtype) }} *p) {
 {% if dtype == target %}
     return {{ fetched("p", dtype, width, aligned) }};
+{% elif dtype == "float16" and device.sm %}
+    union { {{ c_type(dtype, width) }} all; ushort each[{{ width }}]; } bits = { {{ fetched("p", dtype, width, aligned) }} };
+    union { float{{ lanes(width) }} all; float each[{{ width }}]; } value;
+    UNROLL for (int i = 0; i < {{ width }}; i++) asm("cvt.f32.f16 %0, %1;" : "=f"(value.each[i]) : "h"(bits.each[i]));
+    return {{ converted("value.all", "float32", target, width) }};
 {% elif dtype == "float16" %}
     const float{{ lanes(width) }} value = vload{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}(0, (global const half *)p);
     return {{ converted("value", "float32", target, width) }};
@@ -52,16 +93,20 @@ INLINE {{ c_type(target, width) }} {{ name }}(global const {{ c_type(dtype) }} *
 
 {# Defines `name(pointer, value)`: writes `width` values of `source` as `dtype`, rounding to nearest even. #}
 {% macro writer(name, dtype, source, width=1, aligned=false) %}
+{% set in_pairs = device.sm >= 80 and aligned and width > 1 and source == "float32" and dtype in HALVES %}
+{% if in_pairs %}
+{{ pair_rounder(name ~ "_pair", dtype) }}
+{% endif %}
 INLINE void {{ name }}(global {{ c_type(dtype) }} *p, {{ c_type(source, width) }} value) {
-{% if dtype == source %}
+{% if in_pairs %}
+    *(global uint{{ lanes(width // 2) }} *)p = (uint{{ lanes(width // 2) }})({% for i in range(0, width, 2) %}{{ name }}_pair(value.s{{ i }}, value.s{{ i + 1 }}){{ "" if loop.last else ", " }}{% endfor %});
+{% elif dtype == source %}
     {{ stored("value", "p", dtype, width, aligned) }}
 {% elif dtype == "float16" %}
     vstore{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}_rte({{ "value" if source in FLOATS else converted("value", source, "float32", width) }}, 0, (global half *)p);
 {% elif dtype == "bfloat16" %}
     const uint{{ lanes(width) }} bits = as_uint{{ lanes(width) }}({{ converted("value", source, "float32", width) }});
-    // Rounding a NaN's bits could carry into an infinity.
-    const uint{{ lanes(width) }} rounded = (bits & 0x7fffffffu) > 0x7f800000u ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u);
-    {{ stored("convert_ushort%s(rounded >> 16)" % lanes(width), "p", dtype, width, aligned) }}
+    {{ stored("convert_ushort%s(%s)" % (lanes(width), bfloat16_of("bits")), "p", dtype, width, aligned) }}
 {% else %}
     {{ stored(converted("value", source, dtype, width), "p", dtype, width, aligned) }}
 {% endif %}

@@ -1,6 +1,6 @@
 {# The one way that sums leave a kernel: activation(sum + bias + residual), rounded once to the result's type.
    The residual may be the result's own buffer, so each element is read just before it is written. #}
-{% from "elements.cl" import converted, reader, writer with context %}
+{% from "elements.cl" import converted, fetched, reader, writer with context %}
 
 {# The kernel takes RESULT_PARAMETERS, and gathers them with `const Result result = RESULT;`. #}
 {% macro result_type(epilogue) %}
@@ -68,7 +68,7 @@ INLINE {{ value_t }} {{ name }}(Result result, index_t channel, {{ value_t }} x)
 {% endif %}
 INLINE void {{ name }}(Result result, index_t offset, index_t channel, {{ c_type(epilogue.accumulator, width) }} sum) {
 {% if epilogue.bias and across_channels and width > 1 %}
-    sum += vload{{ width }}(0, result.bias + channel);
+    sum += {{ fetched("result.bias + channel", epilogue.accumulator, width, aligned) }};
 {% elif epilogue.bias %}
     sum += result.bias[channel];
 {% endif %}

@@ -8,10 +8,11 @@
 {{ cell_type(padding_mode) }}
 {{ addressing("source", source) }}
 {{ addressing("target", target) }}
-{{ loader("load", "source", source, target.dtype, WIDTH if SOURCE_ADJACENT else 1, not device.is_cpu) }}
-{{ writer("write", target.dtype, target.dtype, WIDTH, not device.is_cpu) }}
+{% set carrier = "float32" if target.dtype in HALVES and target.dtype != source.dtype else target.dtype %}
+{{ loader("load", "source", source, carrier, WIDTH if SOURCE_ADJACENT else 1, not device.is_cpu) }}
+{{ writer("write", target.dtype, carrier, WIDTH, not device.is_cpu) }}
 
-INLINE {{ c_type(target.dtype, WIDTH if SOURCE_ADJACENT else 1) }} element(global const source_t *source, Sizes sizes, index_t group, index_t outer, index_t inner) {
+INLINE {{ c_type(carrier, WIDTH if SOURCE_ADJACENT else 1) }} element(global const source_t *source, Sizes sizes, index_t group, index_t outer, index_t inner) {
     const Cell cell = join(source_outer(sizes, group, outer), source_inner(sizes, inner));
     return load(source, sizes, cell, outer < SOURCE_OUTER && inner < SOURCE_INNER);
 }
@@ -29,7 +30,7 @@ KERNEL void gather(global const source_t *restrict source, global target_t *rest
 {% if SOURCE_ADJACENT %}
               element(source, sizes, group, outer, inner));
 {% else %}
-              ({{ c_type(target.dtype, WIDTH) }})(
+              ({{ c_type(carrier, WIDTH) }})(
 {% for lane in range(WIDTH) %}
                   element(source, sizes, group, outer + {{ 0 if ALONG_INNER else lane }}, inner + {{ lane if ALONG_INNER else 0 }}){{ "));" if loop.last else "," }}
 {% endfor %}

@@ -8,7 +8,7 @@
 // Needs powers of two throughout, at least 4 x 8 items, and buffers aligned to 16 bytes.
 {% from "elements.cl" import multiply_add with context %}
 {% from "epilogue.cl" import finisher with context %}
-{% from "matrix.cl" import loader with context %}
+{% from "matrix.cl" import depth_decoder, loader with context %}
 {% include "gemm_view.cl" %}
 typedef {{ c_type(view.a.dtype if view.quads else epilogue.accumulator) }} operand_t;
 {{ multiply_add("multiply_add", epilogue.accumulator, 1, view.quads) }}
@@ -25,6 +25,7 @@ typedef {{ c_type(view.a.dtype if view.quads else epilogue.accumulator) }} opera
 {% set fragment = launch.constants[NAME ~ "_FRAGMENT"] %}
 {% set along_depth = launch.constants[NAME ~ "_ALONG_DEPTH"] %}
 {% set operand = matrix.dtype if view.quads else epilogue.accumulator %}
+{{ depth_decoder(name, matrix, launch.constants[NAME ~ "_STEADY"]) }}
 {{ loader(name ~ "_load", name, matrix, operand, width, true) }}
 typedef union { {{ c_type(operand, width) }} all; operand_t each[{{ width }}]; } {{ name }}_piece_t;
 typedef union { {{ c_type(operand, fragment) }} all; operand_t each[{{ fragment }}]; } {{ name }}_fragment_t;
@@ -56,13 +57,7 @@ INLINE void {{ name }}_locate(Cell *outer, Sizes sizes, index_t group, index_t f
 INLINE void {{ name }}_fetch({{ name }}_piece_t *pieces, global const {{ name }}_t *p, Sizes sizes, const Cell *outer, index_t depth) {
     UNROLL for (int load = 0; load < {{ NAME }}_LOADS; load++) {
         const index_t k = {{ name }}_piece(load).y;
-{% if launch.constants[NAME ~ "_STEADY"] %}
-        // The whole tile lies on one axis of the depth, so it is decoded once.
-        Cell inner = {{ name }}_inner(sizes, depth);
-        inner.offset += k * {{ NAME }}_INNER{{ matrix.inner.axes | length - 1 }}_STRIDE;
-{% else %}
-        const Cell inner = {{ name }}_inner(sizes, depth + k);
-{% endif %}
+        const Cell inner = {{ name }}_depth_cell(sizes, depth, k);
         const bool wanted = {{ name }}_has_piece() & (WHOLE_TILES || depth + k < DEPTH);
         pieces[load].all = {{ name }}_load(p, sizes, join(outer[load], inner), wanted);
     }

@@ -67,3 +67,17 @@ INLINE {{ c_type(target, width) }} {{ function }}(global const {{ name }}_t *p, 
     return value;
 }
 {% endmacro %}
+
+{# Defines `name_depth_cell(sizes, tile, k)`: the cell of inner index `tile + k`. A `steady` tile lies on one axis, so
+   it is decoded once for all its k. #}
+{% macro depth_decoder(name, matrix, steady) %}
+INLINE Cell {{ name }}_depth_cell(Sizes sizes, index_t tile, index_t k) {
+{% if steady %}
+    Cell cell = {{ name }}_inner(sizes, tile);
+    cell.offset += k * {{ name | upper }}_INNER{{ matrix.inner.axes | length - 1 }}_STRIDE;
+    return cell;
+{% else %}
+    return {{ name }}_inner(sizes, tile + k);
+{% endif %}
+}
+{% endmacro %}

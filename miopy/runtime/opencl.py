@@ -11,7 +11,7 @@ import pyopencl as cl
 from miopy.device import Device
 from miopy.errors import BuildError, DeviceError, DeviceLimitError
 from miopy.kernels import Source
-from miopy.runtime import discovery
+from miopy.runtime import discovery, ptx
 from miopy.runtime.interface import Buffer, Buffers, Invocation, Program, Runtime, Stream
 
 _OUT_OF_MEMORY = (
@@ -43,6 +43,13 @@ class OpenCLRuntime(Runtime):
         self.lock = threading.RLock()
 
     def build(self, source: Source) -> tuple[Program, bytes]:
+        program, binary = self.compile(source)
+        if ptx.needs_sm_90a(source.text):
+            program = self.load(source, binary)
+        return program, binary
+
+    def compile(self, source: Source) -> tuple[Program, bytes]:
+        """The driver's own program, and the finished binary, which on NVIDIA is PTX."""
         try:
             program = self._built(cl.Program(self.context, source.text), source)
         except BuildError:
@@ -50,7 +57,8 @@ class OpenCLRuntime(Runtime):
             program = self._built(cl.Program(self.context, source.text), source)
         devices: Any = program.get_info(cl.program_info.DEVICES)
         binaries: Any = program.get_info(cl.program_info.BINARIES)
-        return program, bytes(binaries[devices.index(self.cl_device)])
+        binary = bytes(binaries[devices.index(self.cl_device)])
+        return program, ptx.for_sm_90a(binary) if ptx.needs_sm_90a(source.text) else binary
 
     def load(self, source: Source, binary: bytes) -> Program:
         try:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from miopy import dtypes
 from miopy.errors import DeviceError
 from miopy.execution import Compiler, Executable
 from miopy.problem import ConvProblem
@@ -37,7 +36,7 @@ class Trial:
         self._data = TrialData(problem)
         self._buffers = {name: self._stream.upload(array) for name, array in self._data.tensors.items()}
         self._data.tensors.clear()
-        self._result = np.empty(problem.shape_of(problem.result), dtypes.NUMPY[problem.out_dtype])
+        self._result = np.empty(problem.shape_of(problem.result), self._data.result_dtype)
         self._buffers[problem.result] = self._stream.allocate(self._result.nbytes)
 
     def measure(self, candidate: Candidate, best_seconds: float = math.inf) -> Outcome:

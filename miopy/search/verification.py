@@ -22,18 +22,24 @@ class TrialData:
     """Random tensors of its own, never the caller's, and what they must give."""
 
     def __init__(self, problem: ConvProblem) -> None:
-        self.problem = problem
+        self.problem, self.result_dtype = problem, dtypes.NUMPY[problem.out_dtype]
         generator = np.random.default_rng(0)
         names = (*problem.operands, *["bias"] * problem.bias, *["residual"] * problem.residual)
         self.tensors = {
             name: _random(generator, problem.shape_of(name), problem.dtype_of(name)) for name in names
         }
+        if (
+            problem.bias and problem.out_dtype in dtypes.HALVES
+        ):  # A bias that a peer can hold in its own type.
+            self.tensors["bias"] = (
+                self.tensors["bias"].astype(self.result_dtype).astype(self.tensors["bias"].dtype)
+            )
         channels = problem.result_channels
         if problem.activation == "prelu":
-            self._activation = Activation("prelu", slope=generator.uniform(-1, 1, channels))
+            self.activation = Activation("prelu", slope=generator.uniform(-1, 1, channels))
         else:
-            self._activation = as_activation(problem.activation)
-        self.tensors[PARAMETERS] = parameter_array(self._activation, channels, problem.activation_dtype)
+            self.activation = as_activation(problem.activation)
+        self.tensors[PARAMETERS] = parameter_array(self.activation, channels, problem.activation_dtype)
 
         elements = problem.elements_of(problem.result)
         self._depth = max(problem.flops // max(2 * elements, 1), 1) * (2 if problem.result == "b" else 1)
@@ -41,11 +47,11 @@ class TrialData:
             self._depth = problem.elements_of("w") // problem.x_extents.channels
         if problem.flops <= _WHOLE_FLOPS and elements <= _RANDOM_BLOCK:
             self._places = np.arange(elements)
-            self._expected = reference.convolve(problem, self.tensors, self._activation).reshape(-1)
+            self._expected = reference.convolve(problem, self.tensors, self.activation).reshape(-1)
         else:
             count = min(max(_SAMPLE_TERMS // self._depth, 4), _MOST_SAMPLES)
             self._places = np.array([0, elements - 1, *generator.integers(0, elements, count)])
-            self._expected = reference_at(problem, self.tensors, self._places, self._activation)
+            self._expected = reference_at(problem, self.tensors, self._places, self.activation)
 
     def fault(self, result: np.ndarray, traits: Traits) -> str | None:
         """What is wrong with a result that was all NaN before the run; None if nothing is."""
@@ -54,7 +60,6 @@ class TrialData:
             bits = flat.view(f"u{flat.itemsize}")
             if bits.max(initial=0) == np.iinfo(bits.dtype).max:
                 return "it left elements unwritten, or read scratch that nothing had written"
-        if problem.out_dtype in dtypes.FLOATS:
             rounded = dtypes.convert(self._expected, problem.out_dtype).astype(np.float64)
             expected = np.where(np.isinf(rounded), rounded, self._expected)
         else:

@@ -16,8 +16,11 @@ from miopy.solvers.direct_tiled import DirectTiled
 from miopy.solvers.im2col_gemm import Im2ColGemm
 from miopy.solvers.implicit_gemm import ImplicitGemm
 from miopy.solvers.sub_up_sample import SubUpSample
+from miopy.solvers.tensor_gemm import ImplicitGemmMma, ImplicitGemmWgmma
 
 _BUILT_IN: tuple[Solver, ...] = (
+    ImplicitGemmWgmma(),
+    ImplicitGemmMma(),
     ImplicitGemm(),
     Im2ColGemm(),
     SubUpSample(),

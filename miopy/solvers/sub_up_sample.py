@@ -35,31 +35,31 @@ class SubUpSample(Solver):
         if problem.direction != "backward_data":
             view = gemm_view(problem, device)
             return gemm.space(view, device).extended(
-                {"chunk_kib": unfolding.chunk_choices(view), "width": _WIDTHS}
+                {"chunk_kib": unfolding.chunk_choices(view), "sample_width": _WIDTHS}
             )
         batch = geometry_of(problem).batch
         images = [
             count for count in covering([4**power for power in range(12)], batch) if count * 4096 >= batch
         ]
-        choices = {"images": images, "width": _WIDTHS, "splits": (1,)}
+        choices = {"images": images, "sample_width": _WIDTHS, "splits": (1,)}
         return gemm.space(gemm_view(_dense(problem, batch), device), device).extended(choices)
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         if problem.direction != "backward_data":
             view = gemm_view(problem, device)
-            return Config(unfolding.default_config(view, device, problem.packed_weights), width=4)
+            return Config(unfolding.default_config(view, device, problem.packed_weights), sample_width=4)
         choices = self.space(problem, device).choices["images"]
         fitting = [count for count in choices if count * _dense(problem, 1).bytes_of("x") <= 64 << 20]
         view = gemm_view(_dense(problem, geometry_of(problem).batch), device)
         config = gemm.default_config(view, device, problem.packed_weights)
-        return Config(config, splits=1, images=max(fitting, default=choices[0]), width=4)
+        return Config(config, splits=1, images=max(fitting, default=choices[0]), sample_width=4)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         if problem.direction == "backward_data":
             return _scattering_plan(problem, device, config) + border_plan(problem, device)
 
         def sampled(view: GemmView) -> Iterator[tuple[Plan, GemmView]]:
-            for chunk in unfolding.chunks(view, device, config.chunk_kib, config.width):
+            for chunk in unfolding.chunks(view, device, config.chunk_kib, config.sample_width):
                 yield chunk.plan, chunk.view
 
         return gemm.plan(problem, gemm_view(problem, device), device, config, sampled)
@@ -79,7 +79,7 @@ def _scattering_plan(problem: ConvProblem, device: Device, config: Config) -> Pl
     strides = geometry_of(dense).x
     epilogue = epilogue_of(problem)
     across_channels = geometry.x.channel == 1
-    width = widest(config.width, problem.result_channels if across_channels else geometry.axes[2].size)
+    width = widest(config.sample_width, problem.result_channels if across_channels else geometry.axes[2].size)
     pixels = math.prod(problem.y_extents.spatial)
 
     packing, whole = gemm.with_packed_weights(
@@ -95,7 +95,7 @@ def _scattering_plan(problem: ConvProblem, device: Device, config: Config) -> Pl
         )
         cells = count * geometry.x.outer
         scatter = item_launch(
-            "upsample",
+            "scatter_samples",
             (_DENSE, *epilogue.buffers),
             device,
             cells // width,

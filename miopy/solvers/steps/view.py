@@ -106,6 +106,13 @@ class GemmView:
             return self
         return replace(self, a=self.a.in_quads(), b=self.b.in_quads(), depth=quartered(self.depth))
 
+    def swapped(self) -> "GemmView":
+        """The transposed product, whose result is contiguous along its rows."""
+        view = replace(
+            self, a=self.b, b=self.a, out=_transposed(self.out), rows=self.columns, columns=self.rows
+        )
+        return replace(view, channels_are_columns=not self.channels_are_columns)
+
     def blocks(self, rows: int, columns: int) -> int:
         """How many blocks of this size cover the results of all groups and phases."""
         return (

@@ -12,7 +12,7 @@ INLINE index_t sample_at(index_t at, index_t before, index_t stride, index_t sam
     return (at + before) % stride == 0 && (at + before) / stride < samples ? (at + before) / stride : -1;
 }
 
-KERNEL void upsample(global const sum_t *restrict dense, RESULT_PARAMETERS, Sizes sizes) {
+KERNEL void scatter_samples(global const sum_t *restrict dense, RESULT_PARAMETERS, Sizes sizes) {
     const Result result = RESULT;
     FOR_EACH_ITEM(item, IMAGES * X_OUTER / WIDTH) {
         const uindex_t cell = item * WIDTH;

@@ -1,0 +1,3 @@
+from miopy.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Times workloads beside other libraries, in one run."""

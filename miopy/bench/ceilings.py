@@ -1,0 +1,58 @@
+"""What the device can do at best, measured: the roofline that a workload's time is held against."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from miopy.engine import Engine
+from miopy.execution import Executable
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.steps.grid import item_launch
+
+_CHAINS, _ROUNDS = 12, 32768
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops: float
+    bytes_per_second: float
+
+    def least_seconds(self, problem: ConvProblem) -> float:
+        """For the direct method's arithmetic, or for moving each tensor once, whichever takes longer."""
+        moved = {name: float(problem.bytes_of(name)) for name in (*problem.operands, problem.result)}
+        if "x" in problem.operands:  # A stride beyond the filter's size skips cells.
+            for taps, stride in zip(problem.w_extents.spatial, problem.stride, strict=True):
+                moved["x"] *= min(taps / stride, 1)
+        return max(problem.flops / self.flops, sum(moved.values()) / self.bytes_per_second)
+
+
+def measure(engine: Engine) -> Ceilings:
+    """float32 multiply-adds in registers, and a copy far larger than the caches."""
+    device, stream = engine.device, engine.runtime.timing_stream()
+    vectors = min(device.max_buffer_bytes // 4, 128 << 20 if device.is_cpu else 512 << 20) // 16
+    buffers = {"data": stream.upload(np.full(8 * vectors, 0.5, np.float32))}
+    constants = {"WIDTH": device.vector_width, "CHAINS": _CHAINS, "ROUNDS": _ROUNDS}
+    copy = item_launch(
+        "copy_half",
+        ("data",),
+        device,
+        vectors,
+        constants=constants,
+        sizes={"VECTORS": vectors},
+        context={},
+        wide=False,
+        seconds=0,
+    )
+    copy = replace(copy, source='{% include "ceilings.cl" %}')
+    arithmetic = replace(
+        copy, kernel="multiply_adds", groups=device.compute_units * (64 if device.is_cpu else 16)
+    )
+
+    def seconds(launch: Launch) -> float:
+        executable = Executable(Plan((launch,)), engine.compiler)
+        with stream.lock:
+            return min(stream.time(lambda: executable.run(stream, buffers), 10))
+
+    flops = 2 * arithmetic.groups * arithmetic.group_size * _CHAINS * _ROUNDS * device.vector_width
+    return Ceilings(flops / seconds(arithmetic), 32 * vectors / seconds(copy))

@@ -1,0 +1,113 @@
+"""The options that say which problems a command works on, and on which device."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from miopy.bench import workload
+from miopy.bench.workload import Layer
+from miopy.errors import BadParameterError
+from miopy.handle import Handle
+
+_ONE = "One problem, in place of a workload"
+_ALL = "For every problem"
+
+
+@dataclass(frozen=True)
+class Selection:
+    source: Annotated[
+        str | None,
+        Argument(
+            metavar="[WORKLOAD]",
+            help=f"A file of JSON lines, or one of: {', '.join(workload.built_in_names())}.",
+        ),
+    ] = None
+    x: Annotated[
+        str | None, Option("--x", help="The input's shape, channels first: 1,64,56,56.", rich_help_panel=_ONE)
+    ] = None
+    w: Annotated[
+        str | None, Option("--w", help="The weights' shape, OIHW: 64,64,3,3.", rich_help_panel=_ONE)
+    ] = None
+    stride: Annotated[str | None, Option(help="One number, or one per axis.", rich_help_panel=_ONE)] = None
+    padding: Annotated[str | None, Option(help="Numbers, same or valid.", rich_help_panel=_ONE)] = None
+    dilation: Annotated[str | None, Option(help="One number, or one per axis.", rich_help_panel=_ONE)] = None
+    groups: Annotated[int | None, Option(rich_help_panel=_ONE)] = None
+    batch: Annotated[int | None, Option(help="Replaces the batch size.", rich_help_panel=_ALL)] = None
+    layout: Annotated[
+        str | None, Option(help="NCHW or NHWC; either serves 1D and 3D too.", rich_help_panel=_ALL)
+    ] = None
+    dtype: Annotated[
+        str | None, Option(help="The inputs' type; float32 by default.", rich_help_panel=_ALL)
+    ] = None
+    direction: Annotated[
+        str | None, Option(help="forward, backward_data or backward_weights.", rich_help_panel=_ALL)
+    ] = None
+    bias: Annotated[bool, Option("--bias", help="Add a bias.", rich_help_panel=_ALL)] = False
+    activation: Annotated[str | None, Option(help="Such as relu.", rich_help_panel=_ALL)] = None
+    math: Annotated[str | None, Option(help="default, strict, tf32 or bf16.", rich_help_panel=_ALL)] = None
+    packed: Annotated[
+        bool | None,
+        Option(
+            "--packed/--per-call",
+            help="Weights packed once, as by Convolution, or passed to each call.",
+            rich_help_panel=_ALL,
+        ),
+    ] = None
+    device: Annotated[str | None, Option(help="cpu, gpu, an index, or part of a name.")] = None
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+
+    @functools.cached_property
+    def handle(self) -> Handle:
+        return Handle(self.device)
+
+    def layers(self) -> list[Layer]:
+        given = {
+            "dtype": self.dtype,
+            "direction": self.direction,
+            "activation": self.activation,
+            "math": self.math,
+        }
+        given |= {"bias": self.bias or None, "packed_weights": self.packed}  # type: ignore[dict-item]
+        settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        texts = {
+            "x_shape": self.x,
+            "w_shape": self.w,
+            "stride": self.stride,
+            "padding": self.padding,
+            "dilation": self.dilation,
+        }
+        fields = {name: _numbers(text) for name, text in texts.items() if text is not None}
+        fields |= {} if self.groups is None else {"groups": self.groups}
+        if self.source is not None and not fields:
+            return workload.load(self.source, self.batch, self.layout, **settings)
+        if self.source is not None or self.x is None or self.w is None:
+            raise BadParameterError(
+                "name a workload, such as resnet50, or else one problem: --x 1,64,56,56 --w 64,64,3,3"
+            )
+        return [Layer(workload.problem_from(fields | settings, self.batch, self.layout), 1)]
+
+
+def _numbers(text: str) -> Any:
+    """Sizes separated by commas or x. Other text is passed on, for ConvProblem to take or refuse."""
+    parts = re.split(r"[,x\s]+", text.strip("[]() ").rstrip(","))
+    return [int(part) for part in parts] if all(re.fullmatch(r"-?\d+", part) for part in parts) else text
+
+
+def with_selection(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter with the fields of Selection, so that they are declared once."""
+    shared = inspect.signature(Selection).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        command(Selection(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [*shared.values(), *own]
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

@@ -1,0 +1,175 @@
+{# NVIDIA's warp-level instructions, each in a small function. On a device that only emulates them, each has a plain
+   OpenCL stand-in with the same effect, so that a kernel's indexing can be tested without a GPU. Stand-ins trade
+   values between lanes through local memory, so every work-item of the group must call them together.
+
+   `operands` names the instruction's two input types: f16, bf16, tf32, s8 or u8. One instruction is always 32 bytes
+   deep. Instructions that only sm_90a has are written as comments, which runtime/ptx.py restores. #}
+{% set native = device.sm > 0 %}
+{% set sum_kind, sum_constraint = ("s32", "r") if operands[0] in ("s8", "u8") else ("f32", "f") %}
+{% set instruction_depth = {"f16": 16, "bf16": 16, "tf32": 8}.get(operands[0], 32) %}
+{% set instruction_types = [sum_kind, operands[0], operands[1]] | join(".") %}
+{% if native %}
+typedef int Warp;
+#define DECLARE_WARP(name) const Warp name = 0
+#define WARP_UNROLL UNROLL
+
+// Local memory goes by its 32-bit address.
+typedef uint shared_t;
+INLINE shared_t shared_address(local uchar *p) { return (uint)(size_t)p; }
+
+// Copies BYTES from global memory in the background, or writes zeros if the piece is not wanted.
+{% for bytes in (4, 8, 16) %}
+INLINE void copy_async{{ bytes }}(shared_t to, global const void *from, bool wanted) {
+    asm volatile("cp.async.{{ "cg" if bytes == 16 else "ca" }}.shared.global [%0], [%1], {{ bytes }}, %2;" :: "r"(to), "l"(from), "r"(wanted ? {{ bytes }} : 0) : "memory");
+}
+{% endfor %}
+INLINE void commit_copies(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
+#define AWAIT_COPIES(still_pending) asm volatile("cp.async.wait_group %0;" :: "n"(still_pending) : "memory")
+
+{% for name, suffix in (("load_matrices", ""), ("load_matrices_transposed", ".trans")) %}
+INLINE uint4 {{ name }}(Warp warp, shared_t row) {
+    uint a, b, c, d;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ suffix }}.shared.b16 { %0, %1, %2, %3 }, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(row) : "memory");
+    return (uint4)(a, b, c, d);
+}
+{% endfor %}
+
+INLINE void warp_multiply(Warp warp, sum_t *sums, uint4 a, uint2 b) {
+    asm("mma.sync.aligned.m16n8k{{ instruction_depth }}.row.col.{{ instruction_types }}.{{ sum_kind }} { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
+        : {% for i in range(4) %}"+{{ sum_constraint }}"(sums[{{ i }}]){{ "" if loop.last else ", " }}{% endfor %}
+
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+{% else %}
+typedef struct { local uint *words; local uchar *local *rows; } Warp;
+#define DECLARE_WARP(name) \
+    local uint name##_words[GROUP_SIZE * 6]; \
+    local uchar *local name##_rows[GROUP_SIZE]; \
+    const Warp name = { name##_words + get_local_id(0) / 32 * 192, name##_rows + get_local_id(0) / 32 * 32 }
+// Hundreds of unrolled barriers would take a CPU compiler minutes.
+#define WARP_UNROLL NO_UNROLL
+
+typedef local uchar *shared_t;
+INLINE shared_t shared_address(local uchar *p) { return p; }
+
+{% for bytes in (4, 8, 16) %}
+INLINE void copy_async{{ bytes }}(shared_t to, global const void *from, bool wanted) {
+    typedef {{ c_type("uint32", bytes // 4) }} piece_t;
+    *(local piece_t *)to = wanted ? *(global const piece_t *)from : (piece_t)(0);
+}
+{% endfor %}
+INLINE void commit_copies(void) {}
+#define AWAIT_COPIES(still_pending)
+
+// Lanes 8m to 8m + 7 name the rows of matrix m. A lane gets two neighbours of one row, or of one column.
+INLINE uint4 exchange_matrices(Warp warp, shared_t row, bool transposed) {
+    const int lane = get_local_id(0) % 32;
+    warp.rows[lane] = row;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    ushort halves[8];
+    for (int i = 0; i < 8; i++) {
+        const int across = lane / 4, along = lane % 4 * 2 + i % 2;
+        halves[i] = ((local ushort *)warp.rows[i / 2 * 8 + (transposed ? along : across)])[transposed ? across : along];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return as_uint4(vload8(0, halves));
+}
+INLINE uint4 load_matrices(Warp warp, shared_t row) { return exchange_matrices(warp, row, false); }
+INLINE uint4 load_matrices_transposed(Warp warp, shared_t row) { return exchange_matrices(warp, row, true); }
+
+{% for kind in operands %}
+INLINE sum_t operand{{ loop.index0 }}_value(uint word, int i) {
+{% if kind == "f16" %}
+    const ushort bits = word >> 16 * i;
+    return vload_half(0, (const half *)&bits);
+{% elif kind == "bf16" %}
+    return as_float(word >> 16 * i << 16);
+{% elif kind == "tf32" %}
+    return as_float(word & 0xffffe000u);
+{% else %}
+    return ({{ "char" if kind == "s8" else "uchar" }})(word >> 8 * i);
+{% endif %}
+}
+{% endfor %}
+
+INLINE sum_t dot_words(uint a, uint b) {
+    sum_t sum = 0;
+    for (int i = 0; i < {{ instruction_depth // 8 }}; i++) sum += operand0_value(a, i) * operand1_value(b, i);
+    return sum;
+}
+
+INLINE void warp_multiply(Warp warp, sum_t *sums, uint4 a, uint2 b) {
+    const int lane = get_local_id(0) % 32;
+    vstore4(a, 0, warp.words + lane * 6);
+    vstore2(b, 0, warp.words + lane * 6 + 4);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int i = 0; i < 4; i++)
+        for (int word = 0; word < 8; word++)
+            sums[i] += dot_words(warp.words[(lane / 4 * 4 + word % 4) * 6 + word / 4 * 2 + i / 2],
+                                 warp.words[((lane % 4 * 2 + i % 2) * 4 + word % 4) * 6 + 4 + word / 4]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+{% endif %}
+
+{% if native and device.sm == 90 %}
+// Until the target is sm_90a the kernel ends here, which also spares the first build most of its work.
+#define NEEDS_SM_90A asm volatile("exit; //@before_90a")
+{% else %}
+#define NEEDS_SM_90A
+{% endif %}
+
+{# Defines `group_multiply`: four warps add a 64 x `columns` product of two tiles in local memory to their sums, in the
+   background. A tile is lines of 128 bytes, swizzled. Lines run along the depth, or for a transposed tile across it,
+   in blocks of 64 lines. #}
+{% macro group_instructions(columns, transposed) %}
+{% set count = columns // 2 %}
+{% if native %}
+INLINE ulong descriptor(shared_t tile) {
+    // The address; 8192 bytes to the next block; 1024 bytes to the next eight lines; the 128-byte swizzle.
+    return upsample(1024u >> 4 | 1u << 30, tile >> 4 & 0x3fff | (8192u >> 4) << 16);
+}
+
+INLINE void group_multiply(sum_t *sums, shared_t a, shared_t b) {
+    asm volatile("//@90a wgmma.mma_async.sync.aligned.m64n{{ columns }}k{{ instruction_depth }}.{{ instruction_types }} "
+                 "{ {%- for i in range(count) %}%{{ i }}{{ "" if loop.last else ", " }}{% endfor %}}, %{{ count }}, %{{ count + 1 }}, 1"
+                 "{{ ", 1, 1" if sum_kind == "f32" else "" }}{{ ", %d, %d" % transposed if instruction_depth == 16 else "" }};\n"
+                 : {% for i in range(count) %}"+{{ sum_constraint }}"(sums[{{ i }}]){{ "" if loop.last else ", " }}{% endfor %}
+
+                 : "l"(descriptor(a)), "l"(descriptor(b)) : "memory");
+}
+
+INLINE void begin_group_multiplies(void) { asm volatile("//@90a wgmma.fence.sync.aligned;\n" ::: "memory"); }
+INLINE void commit_group_multiplies(void) { asm volatile("//@90a wgmma.commit_group.sync.aligned;\n" ::: "memory"); }
+#define AWAIT_GROUP_MULTIPLIES(still_pending) asm volatile("//@90a wgmma.wait_group.sync.aligned %0;\n" :: "n"(still_pending) : "memory")
+// Lets the tensor cores see what this work-item wrote to local memory.
+INLINE void publish_tiles(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Keeps the compiler from touching a sum before the wait that precedes this.
+INLINE void pin_sum(sum_t *sum) { asm volatile("" : "+{{ sum_constraint }}"(*sum) :: "memory"); }
+{% else %}
+INLINE local const uchar *swizzled(shared_t p) { return p - (size_t)p % 128 + ((size_t)p % 128 ^ (size_t)p / 128 % 8 * 16); }
+
+INLINE uint tile_word(shared_t tile, int outer, int word, bool transposed) {
+    if (!transposed) return *(local const uint *)swizzled(tile + outer * 128 + word * 4);
+    const shared_t first = tile + outer / 64 * 8192 + outer % 64 * 2 + word * 2 * 128;
+    return upsample(*(local const ushort *)swizzled(first + 128), *(local const ushort *)swizzled(first));
+}
+
+INLINE void group_multiply(sum_t *sums, shared_t a, shared_t b) {
+    const int id = get_local_id(0) % 128;
+    NO_UNROLL for (int i = 0; i < {{ count }}; i++) {
+        const int row = id / 32 * 16 + id % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + id % 4 * 2 + i % 2;
+        NO_UNROLL for (int word = 0; word < 8; word++)
+            sums[i] += dot_words(tile_word(a, row, word, {{ transposed[0] }}), tile_word(b, column, word, {{ transposed[1] }}));
+    }
+}
+
+INLINE void begin_group_multiplies(void) {}
+INLINE void commit_group_multiplies(void) {}
+#define AWAIT_GROUP_MULTIPLIES(still_pending)
+INLINE void publish_tiles(void) {}
+INLINE void pin_sum(sum_t *sum) {}
+{% endif %}
+{% endmacro %}
+{% if group_columns %}
+{{ group_instructions(group_columns, group_transposed) }}
+{% endif %}

@@ -1,0 +1,227 @@
+"""The second launcher: the same kernels, started through CUDA's driver on the caller's memory and stream.
+
+A buffer here is any object with a `data_ptr()`.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from miopy.errors import BuildError, DeviceError
+from miopy.kernels import Source
+from miopy.runtime import ptx
+from miopy.runtime.interface import Buffer, Buffers, Invocation, Program, Runtime, Stream, Workspace
+from miopy.runtime.opencl import OpenCLRuntime
+
+Allocator = Callable[[int], Buffer]
+
+# A short plan is timed as one graph of this many runs, so that the host's pace does not count.
+_RUNS_PER_GRAPH = 10
+
+
+def _checked(outcome: tuple[Any, ...], error: type[DeviceError] = DeviceError) -> Any:
+    if outcome[0] != driver.CUresult.CUDA_SUCCESS:
+        raise error(f"CUDA's driver failed: {outcome[0].name}")
+    return outcome[1] if len(outcome) > 1 else None
+
+
+def identity_of(index: int) -> tuple[int, str]:
+    """A CUDA device's compute capability times ten, and its name."""
+    _checked(driver.cuInit(0))
+    device = _checked(driver.cuDeviceGet(index))
+    attributes = driver.CUdevice_attribute
+    major = _checked(
+        driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    )
+    minor = _checked(
+        driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    )
+    return 10 * major + minor, _checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
+
+
+@dataclass(frozen=True)
+class _Region:
+    owner: Buffer
+    offset: int
+
+    def data_ptr(self) -> int:
+        return int(self.owner.data_ptr()) + self.offset
+
+
+class _Function:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+class _Step:
+    def __init__(self, function: _Function, invocation: Invocation, overlapped: bool) -> None:
+        self.function, self.buffers = function, tuple(enumerate(invocation.buffers))
+        self.addresses = (ctypes.c_uint64 * len(self.buffers))()
+        self._sizes = ctypes.create_string_buffer(invocation.sizes)
+        places = [ctypes.addressof(self.addresses) + 8 * index for index, _ in self.buffers]
+        self._places = (ctypes.c_void_p * (len(places) + 1))(*places, ctypes.addressof(self._sizes))
+        self.arguments = ctypes.addressof(self._places)
+        self.config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = invocation.groups, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = invocation.group_size, 1, 1
+        if overlapped:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+
+class CudaRuntime(Runtime):
+    """OpenCL compiles; the device's primary context, which PyTorch uses too, runs the PTX."""
+
+    def __init__(self, compiler: OpenCLRuntime, index: int, allocate: Allocator) -> None:
+        self._compiler, self.allocate = compiler, allocate
+        device = _checked(driver.cuDeviceGet(index))
+        memory = _checked(driver.cuDeviceTotalMem(device))
+        self.device = replace(compiler.device, launcher="cuda", max_buffer_bytes=memory, memory_bytes=memory)
+        self.lock = threading.RLock()
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
+        self._overlapped = self.device.sm >= 90
+        self._unused_modules: list[Any] = []
+        self._timing_handle: Any = None
+
+    def call(
+        self, function: Callable[..., Any], *arguments: Any, error: type[DeviceError] = DeviceError
+    ) -> Any:
+        """Calls the driver in this device's context, whichever is the thread's current one."""
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            return _checked(function(*arguments), error)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def build(self, source: Source) -> tuple[Program, bytes]:
+        _, binary = self._compiler.compile(source)
+        return self.load(source, binary), binary
+
+    def load(self, source: Source, binary: bytes) -> Program:
+        # Modules are unloaded only here, because a collection can fall inside a graph's capture, and a load cannot.
+        if len(self._unused_modules) > 64:
+            self.call(driver.cuCtxSynchronize)
+            while self._unused_modules:
+                self.call(driver.cuModuleUnload, self._unused_modules.pop())
+        options = (
+            {driver.CUjit_option.CU_JIT_MAX_REGISTERS: source.max_registers} if source.max_registers else {}
+        )
+        text = ptx.for_cuda(binary, self._overlapped)
+        module = self.call(
+            driver.cuModuleLoadDataEx, text, len(options), [*options], [*options.values()], error=BuildError
+        )
+        function = _Function(
+            self.call(driver.cuModuleGetFunction, module, source.kernel.encode(), error=BuildError)
+        )
+        weakref.finalize(function, self._unused_modules.append, module)
+        return function
+
+    def step(self, program: Program, invocation: Invocation) -> _Step:
+        return _Step(program, invocation, self._overlapped)
+
+    def timing_stream(self) -> "CudaStream":
+        if self._timing_handle is None:
+            self._timing_handle = self.call(
+                driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            )
+        return _TimingStream(self, int(self._timing_handle))
+
+
+class CudaStream(Stream):
+    def __init__(self, runtime: CudaRuntime, handle: int) -> None:
+        super().__init__(runtime.lock)
+        self._runtime, self._handle = runtime, driver.CUstream(handle)
+
+    def arena(self, nbytes: int) -> Workspace:
+        # The allocator already pools by stream, and keeps what a captured graph uses for as long as the graph lives.
+        return Workspace(self.allocate(nbytes), nbytes, self.carve)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self._runtime.allocate(max(nbytes, 1))
+
+    def carve(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        return _Region(buffer, offset)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        buffer = self.allocate(array.nbytes)
+        self._runtime.call(
+            driver.cuMemcpyHtoDAsync, buffer.data_ptr(), array.ctypes.data, array.nbytes, self._handle
+        )
+        self.finish()
+        return buffer
+
+    def download(self, buffer: Buffer, array: np.ndarray) -> None:
+        self._runtime.call(
+            driver.cuMemcpyDtoHAsync, array.ctypes.data, buffer.data_ptr(), array.nbytes, self._handle
+        )
+        self.finish()
+
+    def poison(self, buffer: Buffer, nbytes: int) -> None:
+        self._runtime.call(driver.cuMemsetD8Async, buffer.data_ptr(), 255, nbytes, self._handle)
+
+    def run(self, steps: Sequence[_Step], buffers: Buffers) -> None:
+        for step in steps:
+            for index, name in step.buffers:
+                step.addresses[index] = buffers[name].data_ptr()
+            step.config.hStream = self._handle
+            self._runtime.call(driver.cuLaunchKernelEx, step.config, step.function.handle, step.arguments, 0)
+
+    def finish(self) -> None:
+        self._runtime.call(driver.cuStreamSynchronize, self._handle)
+
+    def time(self, work: Callable[[], None], repeats: int) -> list[float]:
+        if repeats == 1:
+            return self._time_each(work, 1)
+        call = self._runtime.call
+        call(
+            driver.cuStreamBeginCapture,
+            self._handle,
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+        )
+        try:
+            for _ in range(_RUNS_PER_GRAPH if repeats > 3 else 1):
+                work()
+        finally:
+            graph = call(driver.cuStreamEndCapture, self._handle)
+        runnable = call(driver.cuGraphInstantiate, graph, 0)
+        try:
+            times = self._time_each(
+                lambda: call(driver.cuGraphLaunch, runnable, self._handle), min(repeats, 6)
+            )
+        finally:
+            call(driver.cuGraphExecDestroy, runnable)
+            call(driver.cuGraphDestroy, graph)
+        return [seconds / (_RUNS_PER_GRAPH if repeats > 3 else 1) for seconds in times]
+
+    def _time_each(self, work: Callable[[], None], repeats: int) -> list[float]:
+        call = self._runtime.call
+        events = [call(driver.cuEventCreate, 0) for _ in range(repeats + 1)]
+        try:
+            call(driver.cuEventRecord, events[0], self._handle)
+            for event in events[1:]:
+                work()
+                call(driver.cuEventRecord, event, self._handle)
+            self.finish()
+            return [call(driver.cuEventElapsedTime, *events[run : run + 2]) / 1e3 for run in range(repeats)]
+        finally:
+            for event in events:
+                call(driver.cuEventDestroy, event)
+
+
+class _TimingStream(CudaStream):
+    """A stream that the allocator does not know of."""
+
+    arena = Stream.arena
+
+    def allocate(self, nbytes: int) -> Buffer:
+        buffer = super().allocate(nbytes)
+        self._runtime.call(driver.cuCtxSynchronize)  # The memory's last user may still be running.
+        return buffer
