@@ -20,15 +20,6 @@ typedef {{ c_type(epilogue.accumulator, STORE_WIDTH) }} sum_v;
 #define WARP_M (TILE_M / WARPS_M / 16)
 #define WARP_N (TILE_N / WARPS_N / 8)
 
-INLINE uint column_on_line(uint line) {
-{% if DIRECT_STORE and STORE_WIDTH > 2 %}
-    const uint place = line % (4 * STORE_WIDTH);
-    return line - place + place % 8 / 2 * STORE_WIDTH + place / 8 * 2 + place % 2;
-{% else %}
-    return line;
-{% endif %}
-}
-
 {{ depth_decoder("a", view.a, A_STEADY) }}
 {{ depth_decoder("b", view.b, B_STEADY) }}
 {{ operand("a", view.a, "TILE_M", "ROWS", modes["a"]) }}
@@ -78,7 +69,7 @@ INLINE void store(Result result, Sizes sizes, Block block, sum_t sums[WARP_M][WA
             const sum_t *first = sums[m / 2] + n * 4 + m % 2 * 2;
             store_vector(result, sizes, block, block.row + warp_row(m / 2) + m % 2 * 8 + lane / 4,
                          block.column + warp_column() + n * 8 + lane % 4 * STORE_WIDTH,
-                         (sum_v)({% for i in range(STORE_WIDTH) %}first[{{ i // 2 * 4 + i % 2 }}]{{ "" if loop.last else ", " }}{% endfor %}));
+                         LANE_SUMS(first));
         }
 }
 {% else %}
@@ -129,6 +120,9 @@ commit_copies();
 {% for name in "ab" if not modes[name].piece %}
 if ({{ depth }} < block.depth_end) {{ name }}_stage(&{{ name }}_state, {{ name }}_tiles + {{ slot }} * {{ name | upper }}_TILE_BYTES);
 {% endfor %}
+{% if WGMMA and not (modes["a"].piece and modes["b"].piece) %}
+publish_tiles();
+{% endif %}
 {% for name in "ab" if not modes[name].piece and STAGES > 1 %}
 if ({{ depth }} + TILE_K < block.depth_end) {{ name }}_gather(&{{ name }}_state, {{ name }}, sizes, {{ depth }} + TILE_K);
 {% endfor %}
@@ -136,8 +130,8 @@ if ({{ depth }} + TILE_K < block.depth_end) {{ name }}_gather(&{{ name }}_state,
 
 {% macro refill() %}
 {% if STAGES > 1 %}
-{{ fetch_copies("depth + (STAGES - 1) * TILE_K", "(slot == 0 ? STAGES - 1 : slot - 1)") }}
 {{ advance_gathers("depth + TILE_K", "(turn ^ 1)") }}
+{{ fetch_copies("depth + (STAGES - 1) * TILE_K", "(slot == 0 ? STAGES - 1 : slot - 1)") }}
 {% endif %}
 {%- endmacro %}
 
@@ -156,6 +150,9 @@ KERNEL void gemm_tensor(global const a_t *restrict a, global const b_t *restrict
     a_locate(&a_state, sizes, block.group, block.row);
     b_locate(&b_state, sizes, block.group, block.column);
 
+{% if OWN_WAIT %}
+    await_earlier_kernel();
+{% endif %}
     WARP_UNROLL for (int slot = 0; slot < (STAGES > 1 ? STAGES - 1 : 1); slot++) {
         {{ fetch_copies("block.depth_begin + slot * TILE_K", "slot") | indent(8) }}
     }
@@ -172,9 +169,9 @@ KERNEL void gemm_tensor(global const a_t *restrict a, global const b_t *restrict
     NO_UNROLL for (index_t depth = block.depth_begin; depth < block.depth_end; depth += TILE_K) {
         const shared_t a_tile = shared_address(a_tiles) + {{ "slot" if modes["a"].piece else "turn" }} * A_TILE_BYTES;
         const shared_t b_tile = shared_address(b_tiles) + {{ "slot" if modes["b"].piece else "turn" }} * B_TILE_BYTES;
+        // Finished copies need no fence before wgmma reads them; one would also wait for the copies still under way.
         AWAIT_COPIES(STAGES > 2 ? STAGES - 2 : 0);
 {% if WGMMA %}
-        publish_tiles();
         barrier(CLK_LOCAL_MEM_FENCE);
         multiply_tiles(warp, sums, a_tile, b_tile);
         // While this tile is multiplied, the slot of the one before it is refilled, once every warp is done with it.

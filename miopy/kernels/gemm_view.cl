@@ -30,7 +30,8 @@ INLINE Block locate_block(Sizes *run_time, uindex_t id, int rows, int columns, i
 }
 
 INLINE index_t channel_of(Sizes sizes, Block block, index_t row, index_t column) {
-    return block.group * {{ "COLUMNS + column" if view.channels_are_columns else "ROWS + row" }};
+{% set index = "column" if view.channels_are_columns else "row" %}
+    return block.group * CHANNELS + ({{ index | upper }}S == CHANNELS ? {{ index }} : {{ index }} % CHANNELS);
 }
 
 // Where a row of the result starts, in this block's copy.

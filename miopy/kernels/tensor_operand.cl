@@ -55,7 +55,7 @@ INLINE void {{ name }}_locate({{ name }}_state_t *state, Sizes sizes, index_t gr
 {% if mode.transposed %}
         const index_t outer = min(first + i * 64 + (index_t){{ name }}_byte(0) / 2, {{ EXTENT }} - {{ NAME }}_PER_PIECE);
 {% else %}
-        const index_t outer = min(first + (index_t){{ "column_on_line" if name == "b" else "" }}({{ name }}_line(i)), {{ EXTENT }} - 1);
+        const index_t outer = min(first + (index_t)column_on_line({{ name }}_line(i), {{ "STORE_WIDTH" if name == "b" and DIRECT_STORE else 1 }}), {{ EXTENT }} - 1);
 {% endif %}
         state->outer[i] = {{ name }}_outer(sizes, group, outer);
     }

@@ -111,6 +111,10 @@ INLINE void warp_multiply(Warp warp, sum_t *sums, uint4 a, uint2 b) {
 }
 {% endif %}
 
+// Marks where a kernel that was launched early must wait (runtime/ptx.py). Without a mark, it waits at once. Only for
+// kernels whose first reads are copies: a compiler may move an ordinary read of constant data above the mark.
+INLINE void await_earlier_kernel(void) { {{ 'asm volatile("//@await\\n" ::: "memory");' if native else "" }} }
+
 {% if native and device.sm == 90 %}
 // Until the target is sm_90a the kernel ends here, which also spares the first build most of its work.
 #define NEEDS_SM_90A asm volatile("exit; //@before_90a")
@@ -173,3 +177,13 @@ INLINE void pin_sum(sum_t *sum) {}
 {% if group_columns %}
 {{ group_instructions(group_columns, group_transposed) }}
 {% endif %}
+
+// A lane's sums are pairs of columns, eight apart. With the columns dealt to the lines of the operand like this, its
+// consecutive pairs are `width` neighbours, which it can store as one vector.
+INLINE uint column_on_line(uint line, uint width) {
+    const uint place = line % (4 * width);
+    return width <= 2 ? line : line - place + place % 8 / 2 * width + place / 8 * 2 + place % 2;
+}
+
+// The STORE_WIDTH sums of one row from `first` on, as a vector.
+#define LANE_SUMS(first) ({{ c_type(epilogue.accumulator, STORE_WIDTH) }})({% for i in range(STORE_WIDTH) %}first[{{ i // 2 * 4 + i % 2 }}]{{ "" if loop.last else ", " }}{% endfor %})

@@ -5,6 +5,7 @@ import re
 # kernels/warp.cl marks the lines that only the target sm_90a takes, and the one that must go with it.
 _ONLY_90A = b"//@90a "
 _BEFORE_90A = b"exit; //@before_90a"
+_AWAIT = b"//@await"
 
 
 def needs_sm_90a(source: str) -> bool:
@@ -25,6 +26,7 @@ def for_cuda(ptx: bytes, overlapped: bool) -> bytes:
     """
     ptx = re.sub(rb"%envreg[0-5]\b", b"0", ptx.rstrip(b"\0"))
     if overlapped:
-        waiting = rb"\1\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;"
-        ptx = re.sub(rb"(\.entry\s[^{]*\{)", waiting, ptx)
+        waiting = b"griddepcontrol.wait; griddepcontrol.launch_dependents;"
+        marked = _AWAIT in ptx
+        ptx = ptx.replace(_AWAIT, waiting) if marked else re.sub(rb"(\.entry\s[^{]*\{)", rb"\1\n" + waiting, ptx)
     return ptx + b"\0"

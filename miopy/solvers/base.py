@@ -18,6 +18,8 @@ class Traits:
     atomics: bool = False
     # Inputs are transformed, so a NaN or Inf can reach outputs that do not read it.
     winograd: bool = False
+    # Filters are padded with zeros, which spreads a NaN or Inf in the same way.
+    padded_filters: bool = False
     # float32 inputs are rounded to "tf32" or "bf16".
     reduced_precision: str | None = None
 
@@ -26,6 +28,8 @@ class Traits:
             return "it adds floats atomically, which deterministic=True rules out"
         if self.winograd and problem.math == "strict":
             return "it transforms its inputs, which math='strict' rules out"
+        if self.padded_filters and problem.math == "strict":
+            return "it pads its filters with zeros, which math='strict' rules out"
         if self.reduced_precision and problem.math not in (self.reduced_precision, "bf16"):
             return f"it rounds float32 inputs, which needs math={self.reduced_precision!r}"
         return None

@@ -80,15 +80,8 @@ class DirectTiled(Solver):
         tile_h, tile_w = _tile(config)
         groups = sweep.batch * depth.count * sweep.groups * ceil_div(sweep.filters, config.filter_block)
         groups *= ceil_div(height.count, tile_h) * ceil_div(width.count, tile_w)
-        # The filter's geometry sizes arrays and unrolled loops, so it is never a run-time size.
-        constants = {name.upper(): value for name, value in config.items()}
+        constants = {name.upper(): value for name, value in config.items()} | sweep.filter_constants()
         constants["ROWS_ADJACENT"] = width.source_stride == 1
-        for name, slide in zip("DHW", sweep.slides, strict=True):
-            constants |= {
-                f"TAPS_{name}": slide.most_taps,
-                f"STEP_{name}": slide.step,
-                f"TAP_STEP_{name}": slide.tap_step,
-            }
         flops = 2 * groups * tile_h * tile_w * config.filter_block * sweep.channels * sweep.mean_taps
         launch = Launch(
             "direct_tiled",

@@ -9,7 +9,7 @@ from miopy.device import Device
 from miopy.plan import Launch, Plan, values_of
 from miopy.problem import ConvProblem
 from miopy.solvers.space import Config, Space, combinations, covering
-from miopy.solvers.steps import gemm, partials
+from miopy.solvers.steps import gemm, partials, tensor_cores
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
 from miopy.solvers.steps.gathering import Panels
 from miopy.solvers.steps.grid import ceil_div, round_up, widest
@@ -17,7 +17,6 @@ from miopy.solvers.steps.matrix import Side, divides, largest
 from miopy.solvers.steps.view import GemmView, Operand
 
 _LINE_BYTES = 128
-_INSTRUCTION_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 _TILES_M = (16, 32, 64, 128, 192, 256)
 _TILES_N = (16, 32, 48, 64, 96, 128, 192, 256)
 
@@ -67,10 +66,10 @@ class Product:
 
 
 @functools.lru_cache(maxsize=64)
-def product(
-    problem: ConvProblem, view: GemmView, device: Device, types: tuple[tuple[str, str], ...], wgmma: bool
-) -> Product:
-    a_type, b_type = (dict(types)[matrix.buffer] for matrix in (view.a, view.b))
+def product(problem: ConvProblem, view: GemmView, device: Device, wgmma: bool) -> Product:
+    types = tensor_cores.operand_types(problem)
+    assert types is not None
+    a_type, b_type = types[view.a.buffer], types[view.b.buffer]
     views = [(Plan(), view)]
     if view.weights:
         dtype = a_type if view.weights == "a" else b_type
@@ -160,10 +159,6 @@ def _registers(product: Product, config: Config) -> int:
     return count
 
 
-def _most_registers(group_size: int, resident: int) -> int:
-    return min(16384 // ceil_div(resident * group_size, 128) // 256 * 8, 255)
-
-
 def _resident(product: Product, config: Config) -> int:
     """How many work-groups share a compute unit."""
     size, needed = _group_size(product, config), _registers(product, config)
@@ -171,7 +166,7 @@ def _resident(product: Product, config: Config) -> int:
     fitting = (
         count
         for count in range(min(by_memory, 2048 // size, 8), 1, -1)
-        if _most_registers(size, count) >= needed
+        if tensor_cores.most_registers(size, count) >= needed
     )
     return next(fitting, 1)
 
@@ -203,7 +198,7 @@ def space(product: Product) -> Space:
             (1 if steps <= 1 else 2) <= config.stages <= (1 if steps <= 1 else steps + 1)
             and 64 <= size <= 512
             and _local_bytes(product, config) <= product.device.static_local_bytes
-            and _registers(product, config) <= _most_registers(size, 1)
+            and _registers(product, config) <= tensor_cores.most_registers(size, 1)
         )
 
     choices = {
@@ -290,7 +285,7 @@ def seconds(product: Product, config: Config) -> float:
     cycles = (throughput**3 + chain**3) ** (1 / 3)
     moved = sum(matrix.elements * dtypes.size_of(matrix.dtype) for matrix in (view.a, view.b))
     moved += view.result_elements * config.splits * _result_size(product, config)
-    return device.launch_seconds + ((cycles / 1.75e9) ** 3 + (moved / device.nominal_bandwidth) ** 3) ** (
+    return device.launch_seconds + ((cycles / tensor_cores.CYCLES_PER_SECOND) ** 3 + (moved / device.nominal_bandwidth) ** 3) ** (
         1 / 3
     )
 
@@ -337,6 +332,7 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
             "B_STEADY": view.b.inner.is_steady(product.tile_k),
             "DIRECT_STORE": direct_width > 0,
             "STORE_ALONG_ROWS": config.swap,
+            "OWN_WAIT": variant.a.piece > 0 and variant.b.piece > 0,
             # Four sums are one conflict-free read of local memory.
             "STORE_WIDTH": direct_width or min(variant.store_width, 4),
         },
@@ -345,11 +341,11 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
             "view": view,
             "epilogue": epilogue,
             "modes": {"a": fitted(variant.a, config.tile_m), "b": fitted(variant.b, config.tile_n)},
-            "operands": (_INSTRUCTION_TYPES[variant.a.dtype], _INSTRUCTION_TYPES[variant.b.dtype]),
+            **tensor_cores.warp_context(variant.a.dtype, variant.b.dtype),
             "group_columns": config.tile_n if product.wgmma else 0,
             "group_transposed": (int(variant.a.transposed), int(variant.b.transposed)),
         },
         wide=view.wide,
         seconds=seconds(product, config),
-        max_registers=_most_registers(size, _resident(product, config)),
+        max_registers=tensor_cores.most_registers(size, _resident(product, config)),
     )

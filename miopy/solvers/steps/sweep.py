@@ -124,6 +124,14 @@ class Sweep:
         )
         return in_order and all(stride % width == 0 for stride in others)
 
+    def filter_constants(self) -> dict[str, int]:
+        """The filter's geometry, for kernels in which it sizes arrays and so cannot be a run-time size."""
+        constants = {}
+        for name, slide in zip("DHW", self.slides, strict=True):
+            constants |= {f"TAPS_{name}": slide.most_taps, f"STEP_{name}": slide.step}
+            constants[f"TAP_STEP_{name}"] = slide.tap_step
+        return constants
+
     def context(self, problem: ConvProblem) -> dict[str, Any]:
         return {"source_dtype": problem.dtype, "w_dtype": problem.w_dtype, "padding_mode": self.padding_mode}
 

@@ -38,6 +38,8 @@ class GemmView:
     b: Matrix
     out: Matrix
     accumulator: str
+    # The result's channels in one group. Their index may run over them several times.
+    channels: int
     # Whether the result's channels are its columns; `a` then holds the patches, and otherwise `b` does.
     channels_are_columns: bool
     pixels_are_depth: bool
@@ -143,7 +145,7 @@ class GemmView:
     def sizes(self) -> dict[str, Size]:
         """The macros that kernels/gemm_view.cl expects."""
         extents = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        counts = {"GROUPS": self.groups, "PHASES": self.phases, "SPLIT_STRIDE": self.result_elements}
+        counts = {"GROUPS": self.groups, "PHASES": self.phases, "CHANNELS": self.channels, "SPLIT_STRIDE": self.result_elements}
         return extents | counts | self.a.sizes("A") | self.b.sizes("B") | self.out.sizes("C")
 
 
@@ -165,7 +167,7 @@ def gemm_view(problem: ConvProblem, device: Device) -> GemmView:
         # With the channels innermost, a GPU checks the padding once per tile of the depth.
         many_channels = not device.is_cpu and sweep.channels % 8 == 0
         taps_first = geometry.channels_last or geometry.x_channel_block > 1 or many_channels
-    patches = _patches(problem, sweep, taps_first, geometry.x_channel_block)
+    patches = patch_matrix(problem, sweep, taps_first, geometry.x_channel_block)
     weights, results = _weights(problem, sweep, taps_first), _results(problem, sweep)
     pixels = sweep.batch * math.prod(slide.count for slide in sweep.slides)
     patch = sweep.by_phase(lambda phases: sweep.channels * math.prod(phase.taps for phase in phases))
@@ -191,6 +193,7 @@ def gemm_view(problem: ConvProblem, device: Device) -> GemmView:
         b=b,
         out=out,
         accumulator=problem.accumulator,
+        channels=sweep.filters,
         channels_are_columns=channels_are_columns,
         pixels_are_depth=problem.direction == "backward_weights",
         channels_last=geometry.channels_last,
@@ -218,7 +221,7 @@ def _tensor(
     )
 
 
-def _patches(problem: ConvProblem, sweep: Sweep, taps_first: bool, block: int) -> Matrix:
+def patch_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool, block: int) -> Matrix:
     """The sweep's source, as pixels x patch."""
     pixels, taps, windows = [Axis(sweep.batch, sweep.source.outer)], [], []
     for axis, (slide, count) in enumerate(zip(sweep.slides, _tap_counts(sweep), strict=True)):

@@ -1,0 +1,146 @@
+"""Tensor cores for inputs of few channels, whose patches are read from a staged tile."""
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver, Traits
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import tensor_cores
+from miopy.solvers.steps.epilogue import epilogue_of
+from miopy.solvers.steps.grid import ceil_div, traffic_seconds, widest
+from miopy.solvers.steps.sweep import Sweep, sweep_of
+
+_MOST_CHANNELS = 8
+_SMALLEST = Config(tile_h=1, tile_w=16, filter_block=8, warps=4, warp_m=1, resident=1)
+
+
+class FewChannels(Solver):
+    """A network's first layer, in 16-bit floats."""
+
+    name = "FewChannels"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := tensor_cores.why_not(problem, device):
+            return reason
+        if problem.direction != "forward" or problem.groups > 1 or problem.x_extents.channels > _MOST_CHANNELS:
+            return f"it computes forward, in one group of at most {_MOST_CHANNELS} input channels"
+        if _operand_type(problem) not in dtypes.HALVES:
+            return "it multiplies 16-bit floats"
+        if _local_bytes(sweep_of(problem), _SMALLEST) > device.static_local_bytes:
+            return "the filter and the input under it must fit in local memory"
+        return None
+
+    def traits(self, problem: ConvProblem) -> Traits:
+        return tensor_cores.traits(problem)
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = sweep_of(problem)
+        _, height, width = sweep.slides
+
+        def allows(config: Config) -> bool:
+            registers = tensor_cores.most_registers(32 * config.warps, config.resident)
+            return (
+                _local_bytes(sweep, config) * config.resident <= device.static_local_bytes
+                and 32 * config.warps <= device.max_group_size
+                and config.warp_m * (config.filter_block // 2 + 6) + 36 <= registers
+            )
+
+        choices = {
+            "tile_h": covering((1, 2, 4, 8, 16), height.count),
+            "tile_w": covering((16, 32, 64, 128, 256, 1024), width.count),
+            "filter_block": covering((8, 16, 32, 64), sweep.filters),
+            "warps": (4, 7, 8),
+            "warp_m": (1, 2, 4),
+            "resident": (1, 2, 3, 4),
+        }
+        return Space(choices, allows)
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        sweep, space = sweep_of(problem), self.space(problem, device)
+        widest_block = max(config.filter_block for config in space)
+        configs = (config for config in space if config.filter_block == widest_block)
+        return min(configs, key=lambda config: _compute_seconds(sweep, device, config))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        sweep, epilogue = sweep_of(problem), epilogue_of(problem)
+        tile_h, tile_w = _tile(sweep, config)
+        blocks, group_size = ceil_div(sweep.filters, config.filter_block), 32 * config.warps
+        walkers = min(max(device.compute_units * config.resident // blocks, 1), _tiles(sweep, config))
+        most_width = min(16 // dtypes.size_of(problem.out_dtype), config.filter_block // 4, 8)
+        loads = ceil_div(_patch_quads(sweep, config), group_size)
+        constants = sweep.filter_constants() | {
+            "CHANNELS": sweep.channels,
+            "TILE_H": tile_h,
+            "TILE_W": tile_w,
+            "PATCH_H": sweep.slides[1].span(tile_h),
+            "PATCH_W": sweep.slides[2].span(tile_w),
+            "FILTER_BLOCK": config.filter_block,
+            "WARP_M": config.warp_m,
+            "STORE_WIDTH": widest(most_width, sweep.filters) if sweep.result.channel == 1 else 1,
+            "LOAD_BATCH": ceil_div(loads, ceil_div(loads, 12)),
+            "UNROLLING": _steps(sweep) <= 40,
+            # A stand-in for a warp's instruction has barriers that every item must reach.
+            "SKIPS_IDLE_WARPS": device.sm > 0,
+        }
+        sizes = {name: size for name, size in sweep.sizes().items() if name not in constants}
+        operand = _operand_type(problem)
+        times = (_compute_seconds(sweep, device, config), traffic_seconds(problem, device))
+        launch = Launch(
+            "few_channels",
+            (*problem.operands, *epilogue.buffers),
+            walkers * blocks,
+            group_size,
+            constants=constants,
+            sizes=sizes | {"TILES": _tiles(sweep, config), "WALKERS": walkers},
+            context=sweep.context(problem)
+            | tensor_cores.warp_context(operand, operand)
+            | {"epilogue": epilogue, "operand_dtype": operand},
+            wide=sweep.wide,
+            seconds=device.launch_seconds + (max(times) + 0.3 * min(times)) * (1 if sweep.result.channel == 1 else 2),
+            max_registers=tensor_cores.most_registers(group_size, config.resident),
+        )
+        return Plan((launch,))
+
+
+def _operand_type(problem: ConvProblem) -> str:
+    return (tensor_cores.operand_types(problem) or {})["x"]
+
+
+def _tile(sweep: Sweep, config: Config) -> tuple[int, int]:
+    """The config's tile, evened out over the image."""
+    _, height, width = (slide.count for slide in sweep.slides)
+    return ceil_div(height, ceil_div(height, config.tile_h)), ceil_div(width, ceil_div(width, config.tile_w))
+
+
+def _tiles(sweep: Sweep, config: Config) -> int:
+    (depth, height, width), (tile_h, tile_w) = sweep.slides, _tile(sweep, config)
+    return sweep.batch * depth.count * ceil_div(height.count, tile_h) * ceil_div(width.count, tile_w)
+
+
+def _steps(sweep: Sweep) -> int:
+    return ceil_div(round(sweep.mean_taps) * ceil_div(sweep.channels, 4), 4)
+
+
+def _patch_quads(sweep: Sweep, config: Config) -> int:
+    (depth, height, width), (tile_h, tile_w) = sweep.slides, _tile(sweep, config)
+    return depth.most_taps * height.span(tile_h) * width.span(tile_w) * ceil_div(sweep.channels, 4)
+
+
+def _local_bytes(sweep: Sweep, config: Config) -> int:
+    return 8 * _patch_quads(sweep, config) + _steps(sweep) * (32 * config.filter_block + 16) + 1024
+
+
+def _compute_seconds(sweep: Sweep, device: Device, config: Config) -> float:
+    tile_h, tile_w = _tile(sweep, config)
+    tiles = _tiles(sweep, config) * ceil_div(sweep.filters, config.filter_block)
+    turns = ceil_div(tile_h * tile_w, 16 * config.warp_m)
+    # In cycles: a warp's turn multiplies or reads local memory, whichever is slower, and then stores.
+    step = max(config.warp_m * config.filter_block / 5, 4 * config.warp_m + config.filter_block / 4 + 1)
+    turn = _steps(sweep) * step + config.warp_m * config.filter_block / 2
+    staging = _patch_quads(sweep, config) / 4
+    alone = 1500 + 2 * staging + ceil_div(turns, config.warps) * (4 * turn + 300) * max(config.warps / 6, 1)
+    busy = config.resident * (staging + turns * turn)
+    weights = 2000 + _steps(sweep) * config.filter_block * config.resident * 2
+    cycles = weights + ceil_div(tiles, device.compute_units * config.resident) * (alone**2 + busy**2) ** 0.5
+    return float(cycles / tensor_cores.CYCLES_PER_SECOND)

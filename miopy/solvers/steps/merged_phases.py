@@ -1,0 +1,66 @@
+"""A strided backward-data as one product whose columns are (stride phase, channel).
+
+All phases read the same window of dy, and a phase's weights are zeros where it has no tap. That multiplies a little
+more than the phases would apart, but reads dy once, and fills a tile even when there are only three channels.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+from miopy.device import Device
+from miopy.problem import ConvProblem
+from miopy.solvers.steps.geometry import geometry_of
+from miopy.solvers.steps.matrix import Axis, Index, Window
+from miopy.solvers.steps.sweep import Phase, Slide, sweep_of
+from miopy.solvers.steps.view import GemmView, gemm_view, patch_matrix
+
+
+@functools.lru_cache(maxsize=64)
+def merged_view(problem: ConvProblem, device: Device) -> GemmView:
+    """Needs a dilation of 1, under which a tap is an affine function of the phase and the cell of dy."""
+    sweep, view = sweep_of(problem), gemm_view(problem, device)
+    shared = list(map(_shared_window, sweep.slides))
+    # The shared window's result cells are one per stride, so that is the size that the patches see.
+    patches = patch_matrix(problem, replace(sweep, slides=tuple(shared)), taps_first=True, block=1)
+
+    w_columns, w_depth, w_windows, w_offset = [], [], [], 0
+    pixels, columns, windows = [Axis(sweep.batch, sweep.result.outer)], [], []
+    for place, (axis, slide, window) in enumerate(zip(geometry_of(problem).axes, sweep.slides, shared, strict=True)):
+        period, (cells,) = len(slide.phases), window.phases
+        first_tap = axis.before - axis.stride * cells.origin
+        w_columns.append(Axis(period, slide.w_stride, place, 1))
+        w_depth.append(Axis(cells.taps, -axis.stride * slide.w_stride, place, -axis.stride))
+        w_windows.append(Window(first_tap, axis.taps, slide.w_stride))
+        w_offset += first_tap * slide.w_stride
+        pixels.append(Axis(slide.count, period * slide.result_stride, place, period))
+        columns.append(Axis(period, slide.result_stride, place, 1))
+        windows.append(Window(0, slide.result_size, slide.result_stride))
+    assert view.weights is not None
+    weights = replace(
+        view.operand(view.weights),
+        outer=Index.over([*w_columns, Axis(sweep.filters, sweep.w_filter)]),
+        inner=Index.over([*w_depth, Axis(sweep.channels, sweep.w_channel)]),
+        offset=w_offset,
+        windows=tuple(w_windows),
+    )
+    channels = Axis(sweep.filters, sweep.result.channel)
+    return replace(
+        view,
+        rows=view.pixels,
+        columns=sweep.phases * sweep.filters,
+        depth=math.prod(window.most_taps for window in shared) * sweep.channels,
+        phases=1,
+        a=patches,
+        b=weights,
+        out=replace(view.out, outer=Index.over(pixels), inner=Index.over([*columns, channels]), offset=0, windows=tuple(windows)),
+        channels_are_columns=True,
+        taps_first=True,
+    )
+
+
+def _shared_window(slide: Slide) -> Slide:
+    reached = [phase for phase in slide.phases if phase.taps] or [Phase(0, 0, 1, 0)]
+    origin = min(phase.origin for phase in reached)
+    cells = max(phase.origin + phase.taps for phase in reached) - origin
+    return replace(slide, phases=(Phase(0, origin, cells, 0),), result_size=slide.count)

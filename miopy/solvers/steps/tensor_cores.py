@@ -1,0 +1,50 @@
+"""What all solvers on NVIDIA's tensor cores share."""
+
+from typing import Any
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Traits
+from miopy.solvers.steps.grid import ceil_div
+
+# For the cost model: the clock that these GPUs hold under load.
+CYCLES_PER_SECOND = 1.75e9
+
+_INSTRUCTION_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
+
+
+def operand_types(problem: ConvProblem) -> dict[str, str] | None:
+    """The type in which tensor cores would read each operand; None if they have none for it."""
+    given = {name: problem.dtype_of(name) for name in problem.operands}
+    kinds = set(given.values())
+    if kinds <= set(dtypes.BYTES) or (len(kinds) == 1 and kinds <= set(dtypes.HALVES)):
+        return given
+    if "float32" not in kinds or not kinds <= {"float32", *dtypes.HALVES}:
+        return None
+    # A float16 beside a float32 keeps its bits in tf32, but would not in bfloat16.
+    return dict.fromkeys(given, "bfloat16" if problem.math == "bf16" and "float16" not in kinds else "float32")
+
+
+def why_not(problem: ConvProblem, device: Device) -> str | None:
+    if device.tensor_sm < 80:
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    if operand_types(problem) is None:
+        return "tensor cores take two float16, two bfloat16, two 8-bit integers, or a float32 that may be rounded"
+    return None
+
+
+def traits(problem: ConvProblem) -> Traits:
+    if "float32" not in map(problem.dtype_of, problem.operands):
+        return Traits()
+    return Traits(reduced_precision="bf16" if "bfloat16" in (operand_types(problem) or {}).values() else "tf32")
+
+
+def warp_context(a_dtype: str, b_dtype: str) -> dict[str, Any]:
+    """The variables of kernels/warp.cl, for a kernel that needs no wgmma."""
+    return {"operands": (_INSTRUCTION_TYPES[a_dtype], _INSTRUCTION_TYPES[b_dtype]), "group_columns": 0}
+
+
+def most_registers(group_size: int, resident: int) -> int:
+    """The registers that a work-item can have if this many work-groups are to share a compute unit."""
+    return min(16384 // ceil_div(resident * group_size, 128) // 256 * 8, 255)
