@@ -212,7 +212,9 @@ class ConvProblem(BaseModel):
         parts = {"x": self.x_shape, "w": self.w_shape, "stride": self.stride, "dilation": self.dilation}
         shown = {name: values for name, values in parts.items() if name in "xw" or max(values) > 1}
         words = [f"{name}={'x'.join(map(str, values))}" for name, values in shown.items()]
-        words += [f"padding={'x'.join(map(str, pairs))}"] * any(pairs) + [f"groups={self.groups}"] * (self.groups > 1)
+        words += [f"padding={'x'.join(map(str, pairs))}"] * any(pairs) + [f"groups={self.groups}"] * (
+            self.groups > 1
+        )
         return " ".join(words)
 
     def __str__(self) -> str:

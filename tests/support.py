@@ -1,6 +1,10 @@
 """What the tests share: running one solver under hostile conditions, and the error bound that it must meet."""
 
 import math
+import os
+import subprocess
+import sys
+import textwrap
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +12,7 @@ import numpy as np
 import miopy
 from miopy import dtypes, layouts, reference
 from miopy.activation import as_activation, parameter_array
+from miopy.bench.entrants import our_call
 from miopy.execution import Executable
 from miopy.search.candidates import candidate_of
 from miopy.solvers import registry
@@ -16,9 +21,7 @@ from miopy.solvers.steps.epilogue import PARAMETERS
 GUARD_BYTES = 256
 
 
-def make_problem(
-    x_shape, w_shape, channels_last=False, weights=None, **settings
-):  # fmt: skip
+def make_problem(x_shape, w_shape, channels_last=False, weights=None, **settings):
     """A problem from channels-first shapes. `weights` indexes (OIHW, OHWI, HWIO)."""
     rank = len(w_shape) - 2
     layout = settings.pop("layout", layouts.data_layouts(rank)[channels_last])
@@ -42,7 +45,10 @@ def random_array(shape, dtype="float32", seed=0):
 
 def random_tensors(problem):
     names = (*problem.operands, *["bias"] * problem.bias, *["residual"] * problem.residual)
-    return {name: random_array(problem.shape_of(name), problem.dtype_of(name), seed) for seed, name in enumerate(names)}
+    return {
+        name: random_array(problem.shape_of(name), problem.dtype_of(name), seed)
+        for seed, name in enumerate(names)
+    }
 
 
 def activation_of(problem):
@@ -92,7 +98,7 @@ def assert_within_bound(problem, tensors, result, traits=None, label=""):
         np.testing.assert_array_equal(result, dtypes.convert(expected, problem.out_dtype), err_msg=label)
         return
     sizes = {name: np.abs(array.astype(np.float64)) for name, array in tensors.items()}
-    plain = problem.replace(activation=None, layout=problem.layout)
+    plain = problem.replace(activation=None)
     magnitude = reference.convolve(plain, sizes)
     terms = problem.elements_of("w") if problem.result in "xy" else problem.elements_of("y")
     roundoff = dtypes.UNIT_ROUNDOFF
@@ -100,7 +106,9 @@ def assert_within_bound(problem, tensors, result, traits=None, label=""):
     relative += {None: 0, "tf32": 2.0**-10, "bf16": 2.0**-7}[traits.reduced_precision]
     bound = 2 * relative * magnitude + 16 * roundoff[problem.activation_dtype] * bool(problem.activation)
     if problem.out_dtype in dtypes.FLOATS:
-        bound += roundoff[problem.out_dtype] * np.abs(expected) + (6e-8 if problem.out_dtype == "float16" else 0)
+        bound += roundoff[problem.out_dtype] * np.abs(expected) + (
+            6e-8 if problem.out_dtype == "float16" else 0
+        )
         rounded = dtypes.convert(expected, problem.out_dtype).astype(np.float64)
         expected = np.where(np.isinf(rounded), rounded, expected)
     else:
@@ -123,3 +131,15 @@ def check_solver(handle, problem, solver, config=None, run_time_sizes=False):
 
 def solvers_for(handle, problem):
     return registry.applicable(problem, handle.device)
+
+
+def call(problem, tensors, handle, **more):
+    """The public call that amounts to the problem."""
+    return our_call(problem, tensors, activation_of(problem), handle, **more)()
+
+
+def python(code, *arguments, timeout=120, **environment):
+    """Runs a script in a new process, and gives the finished process."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=timeout)

@@ -285,9 +285,9 @@ def seconds(product: Product, config: Config) -> float:
     cycles = (throughput**3 + chain**3) ** (1 / 3)
     moved = sum(matrix.elements * dtypes.size_of(matrix.dtype) for matrix in (view.a, view.b))
     moved += view.result_elements * config.splits * _result_size(product, config)
-    return device.launch_seconds + ((cycles / tensor_cores.CYCLES_PER_SECOND) ** 3 + (moved / device.nominal_bandwidth) ** 3) ** (
-        1 / 3
-    )
+    return device.launch_seconds + (
+        (cycles / tensor_cores.CYCLES_PER_SECOND) ** 3 + (moved / device.nominal_bandwidth) ** 3
+    ) ** (1 / 3)
 
 
 def plan(product: Product, config: Config) -> Plan:

@@ -26,7 +26,9 @@ def merged_view(problem: ConvProblem, device: Device) -> GemmView:
 
     w_columns, w_depth, w_windows, w_offset = [], [], [], 0
     pixels, columns, windows = [Axis(sweep.batch, sweep.result.outer)], [], []
-    for place, (axis, slide, window) in enumerate(zip(geometry_of(problem).axes, sweep.slides, shared, strict=True)):
+    for place, (axis, slide, window) in enumerate(
+        zip(geometry_of(problem).axes, sweep.slides, shared, strict=True)
+    ):
         period, (cells,) = len(slide.phases), window.phases
         first_tap = axis.before - axis.stride * cells.origin
         w_columns.append(Axis(period, slide.w_stride, place, 1))
@@ -53,7 +55,13 @@ def merged_view(problem: ConvProblem, device: Device) -> GemmView:
         phases=1,
         a=patches,
         b=weights,
-        out=replace(view.out, outer=Index.over(pixels), inner=Index.over([*columns, channels]), offset=0, windows=tuple(windows)),
+        out=replace(
+            view.out,
+            outer=Index.over(pixels),
+            inner=Index.over([*columns, channels]),
+            offset=0,
+            windows=tuple(windows),
+        ),
         channels_are_columns=True,
         taps_first=True,
     )

@@ -145,7 +145,12 @@ class GemmView:
     def sizes(self) -> dict[str, Size]:
         """The macros that kernels/gemm_view.cl expects."""
         extents = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        counts = {"GROUPS": self.groups, "PHASES": self.phases, "CHANNELS": self.channels, "SPLIT_STRIDE": self.result_elements}
+        counts = {
+            "GROUPS": self.groups,
+            "PHASES": self.phases,
+            "CHANNELS": self.channels,
+            "SPLIT_STRIDE": self.result_elements,
+        }
         return extents | counts | self.a.sizes("A") | self.b.sizes("B") | self.out.sizes("C")
 
 

@@ -1,0 +1,75 @@
+import os
+import tempfile
+import warnings
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from support import disguised
+
+import miopy
+
+# Each example compiles kernels, so examples are few, fixed, and not shrunk. More: MIOPY_TEST_EXAMPLES=1000.
+settings.register_profile(
+    "miopy",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("MIOPY_TEST_EXAMPLES", "12")),
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("miopy")
+
+_AS_GPU = {"kind": "gpu", "vector_width": 1, "compute_units": 8}
+
+
+def pytest_configure(config):
+    os.environ.pop("MIOPY_FIND_MODE", None)
+    if not hasattr(config, "workerinput"):  # Workers inherit the folder, and so share compiled kernels.
+        home = tempfile.TemporaryDirectory(prefix="miopy-tests-")
+        config.add_cleanup(home.cleanup)
+        os.environ["MIOPY_HOME"] = home.name
+
+
+@pytest.fixture(autouse=True)
+def no_solver_is_left_out():
+    """Find passes over a wrong kernel with a warning, which must not pass for success here."""
+    with warnings.catch_warnings(action="error", category=miopy.MiopyWarning):
+        yield
+
+
+@pytest.fixture(scope="session")
+def handle():
+    return miopy.Handle(find_mode="fast")
+
+
+@pytest.fixture(scope="session")
+def as_gpu(handle):
+    """A handle that runs the portable GPU kernels, on whatever device there is."""
+    if not handle.device.is_cpu:
+        return handle
+    return disguised(
+        miopy.Handle(find_mode="fast"), **_AS_GPU, local_bytes=min(handle.device.local_bytes, 49152)
+    )
+
+
+@pytest.fixture(scope="session")
+def as_hopper(handle):
+    """A handle that runs the tensor-core kernels: on the real instructions, or else on their stand-ins."""
+    if handle.device.sm >= 80:
+        return handle
+    room = min(handle.device.local_bytes - 16384, 200 * 1024)
+    return disguised(miopy.Handle(find_mode="fast"), **_AS_GPU, local_bytes=room, emulated_sm=90)
+
+
+@pytest.fixture(scope="session", params=["native", "as_gpu"])
+def target(request, handle):
+    if request.param == "as_gpu" and not handle.device.is_cpu:
+        pytest.skip("the device is a GPU, so the native run covers this")
+    return request.getfixturevalue("as_gpu") if request.param == "as_gpu" else handle
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    """Makes handles on one empty home."""
+    return lambda **settings: miopy.Handle(home=tmp_path / "home", **settings)

@@ -1,0 +1,94 @@
+"""The `miopy` command."""
+
+import json
+import sys
+
+import pytest
+
+from miopy import cli
+from miopy.bench import workload
+
+ONE = ["--x", "2,8,10,10", "--w", "8x8x3x3", "--padding", "same"]
+
+
+@pytest.fixture
+def miopy_command(monkeypatch, capsys):
+    def run(*words, status=0):
+        monkeypatch.setattr(sys, "argv", ["miopy", *map(str, words)])
+        with pytest.raises(SystemExit) as exited:
+            cli.main()
+        captured = capsys.readouterr()
+        assert exited.value.code == status, captured.err
+        return json.loads(captured.out) if "--json" in words else captured.out + captured.err
+
+    return run
+
+
+def test_devices(miopy_command, handle):
+    (default,) = (device for device in miopy_command("devices", "--json") if device["status"] == "default")
+    assert default["name"] == handle.device.name
+    assert handle.device.name in miopy_command("devices")
+
+
+def test_find_tune_and_explain_agree(miopy_command):
+    assert "GFLOP/s" in miopy_command("find", *ONE)
+    (tuned,) = miopy_command("tune", *ONE, "--budget", 0.3, "--json")
+    (explained,) = miopy_command("explain", *ONE, "--json")
+    assert tuned["problem"]["padding"] == [[1, 1], [1, 1]]
+    assert (explained["solver"], explained["config"]) == (
+        tuned["ranking"][0]["solver"],
+        tuned["ranking"][0]["config"],
+    )
+    assert "it needs a 1x1 filter" in miopy_command("explain", *ONE)
+
+
+@pytest.mark.parametrize(
+    "options", [["--layout", "NHWC", "--bias", "--activation", "relu"], ["--direction", "backward_data"], []]
+)
+def test_bench(miopy_command, tmp_path, options):
+    path = tmp_path / "layers.jsonl"
+    layer = '{"x_shape": [1, 8, 10, 10], "w_shape": [8, 8, 3, 3], "count": 2}'
+    path.write_text(f"# a comment\r\n{layer}\r\n\r\n{layer}\r\n", encoding="utf-16")
+    report = miopy_command("bench", path, "--batch", 2, "--json", *options)
+    (row,) = report["layers"]
+    assert (report["verified"], row["wrong"], row["count"], row["problem"]["x_shape"][0]) == (True, {}, 4, 2)
+    peers = [ms for name, ms in row["ms"].items() if not name.startswith("miopy")]
+    assert report["total"]["ratio"] == (
+        pytest.approx(4 * min(peers) / report["total"]["miopy_ms"]) if peers else None
+    )
+    assert 0 < report["total"]["share_of_roofline"] < 1
+
+
+def test_bench_fails_on_a_wrong_result(miopy_command, monkeypatch):
+    monkeypatch.setattr("miopy.search.verification.TrialData.fault", lambda *arguments: "off by one")
+    monkeypatch.setenv("MIOPY_FIND_MODE", "fast")
+    assert "WRONG: miopy" in miopy_command("bench", *ONE, status=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["find"], "name a workload"),
+        (["find", "resnet51"], "resnet50"),
+        (["find", "--x", "1,3,8,8", "--w", "4,2,3,3"], "input channels"),
+        (["explain", *ONE, "--stride", "two"], "stride has 'two'"),
+    ],
+)
+def test_mistakes_get_one_line(miopy_command, words, message):
+    text = miopy_command(*words, status=2)
+    assert message in text
+    assert "Traceback" not in text
+
+
+def test_a_bad_line_is_named(miopy_command, tmp_path):
+    path = tmp_path / "layers.jsonl"
+    path.write_text(
+        '{"x_shape": [1, 1, 4], "w_shape": [1, 1, 3]}\n{"x_shape": [1, 1, 4], "w_shape": [1, 1, 3], "strid": 2}'
+    )
+    assert "line 2: the fields are x_shape, w_shape, strid" in miopy_command("explain", path, status=2)
+
+
+def test_resnet50_has_its_53_layers():
+    layers = workload.load("resnet50", batch=8, layout="nhwc")
+    assert sum(layer.count for layer in layers) == 53
+    assert layers[0].problem.x_shape == (8, 224, 224, 3)

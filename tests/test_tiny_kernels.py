@@ -1,0 +1,34 @@
+"""Each kernel on problems small enough for Oclgrind, which reports races and accesses out of bounds."""
+
+import pytest
+from support import check_solver, disguised, make_problem, solvers_for
+
+import miopy
+
+pytestmark = [pytest.mark.kernels, pytest.mark.tiny]
+
+KINDS = {
+    "cpu": {"kind": "cpu", "vector_width": 4, "compute_units": 2},
+    "gpu": {"kind": "gpu", "vector_width": 1, "compute_units": 2},
+}
+SHAPES = {
+    "dense": ((2, 3, 6, 7), (5, 3, 3, 2), {"padding": 1}),
+    "strided_pointwise": ((2, 9, 5, 6), (4, 9, 1, 1), {"stride": 2}),
+    "depthwise": ((1, 4, 6, 9), (8, 1, 3, 3), {"groups": 4, "stride": (2, 1), "padding": 1}),
+}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_tiny(handle, request, kind, shape, channels_last, direction):
+    if "Oclgrind" not in handle.device.platform and request.config.option.markexpr != "tiny":
+        pytest.skip("larger cases cover a real device; select these with -m tiny")
+    if kind == "cpu" and not handle.device.is_cpu:
+        pytest.skip("these are the CPU's kernels")
+    target = disguised(miopy.Handle(find_mode="fast"), **KINDS[kind])
+    x_shape, w_shape, settings = SHAPES[shape]
+    problem = make_problem(x_shape, w_shape, channels_last, direction=direction, **settings)
+    for solver in solvers_for(target, problem):
+        check_solver(target, problem, solver)
