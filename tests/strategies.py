@@ -22,6 +22,10 @@ def random_problem(generator, accept=lambda problem: True, types=TYPES, directio
         rank, groups = pick([1, 2, 2, 2, 3]), pick([1, 1, 1, 2, 3, 8])
         channels, filters = pick([1, 1, 3, 4, 8, 16, 19, 32, 64]), pick([1, 1, 2, 5, 8, 16, 37, 64])
         taps = [1] * rank if generator.random() < 0.3 else [pick([1, 2, 3, 3, 5]) for _ in range(rank)]
+        taps = [3] * rank if generator.random() < 0.2 else taps
+        if generator.random() < 0.15:  # Many small groups.
+            channels = filters = pick([1, 1, 4, 16, 32])
+            groups = pick([16, 48]) if channels == 1 else 4
         sizes = [pick([1, 4, 7, 8, 12, 17, 40][: 9 - 2 * rank]) for _ in range(rank)]
         settings = {
             "stride": [pick([1, 1, 2, 3]) for _ in range(rank)] if generator.random() < 0.6 else 1,

@@ -17,6 +17,7 @@ from miopy.execution import Executable
 from miopy.search.candidates import candidate_of
 from miopy.solvers import registry
 from miopy.solvers.steps.epilogue import PARAMETERS
+from miopy.solvers.winograd import Winograd
 
 GUARD_BYTES = 256
 
@@ -90,7 +91,7 @@ def run_solver(handle, problem, solver, tensors, config=None, run_time_sizes=Fal
 
 def assert_within_bound(problem, tensors, result, traits=None, label=""):
     """Holds a result to the bound that docs/numerics.md states."""
-    traits = traits or miopy.Traits()
+    traits = traits or miopy.Traits(winograd=registry.refusal(Winograd(), problem, None) is None)
     expected = reference.convolve(problem, tensors, activation_of(problem))
     assert result.shape == expected.shape
     assert result.dtype == dtypes.NUMPY[problem.out_dtype]
@@ -103,6 +104,8 @@ def assert_within_bound(problem, tensors, result, traits=None, label=""):
     terms = problem.elements_of("w") if problem.result in "xy" else problem.elements_of("y")
     roundoff = dtypes.UNIT_ROUNDOFF
     relative = (math.sqrt(terms / problem.result_channels) + 8) * roundoff[problem.activation_dtype]
+    if traits.winograd:  # An element's error then follows the whole tile's magnitude.
+        magnitude = 8 * magnitude.max(initial=0)
     relative += {None: 0, "tf32": 2.0**-10, "bf16": 2.0**-7}[traits.reduced_precision]
     bound = 2 * relative * magnitude + 16 * roundoff[problem.activation_dtype] * bool(problem.activation)
     if problem.out_dtype in dtypes.FLOATS:

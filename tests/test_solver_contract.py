@@ -12,7 +12,14 @@ from miopy.solvers import registry
 
 pytestmark = pytest.mark.kernels
 
-TENSOR_CORE = ["ImplicitGemmMma", "ImplicitGemmWgmma", "FewChannels", "MergedPhases"]
+TENSOR_CORE = [
+    "ImplicitGemmMma",
+    "ImplicitGemmWgmma",
+    "FewChannels",
+    "MergedPhases",
+    "SmallGroups",
+    "DepthwiseToeplitz",
+]
 PORTABLE = [name for name in registry.solvers() if name not in TENSOR_CORE]
 
 

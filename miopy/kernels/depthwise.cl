@@ -1,7 +1,8 @@
 // Depthwise convolution, forward and backward-data, with any multiplier (solvers/steps/sweep.py).
 //
-// An item computes ITEM_W vectors of one row of the result, in one stride phase. With the taps of a row
-// unrolled, neighbouring results share their loads, so the source slides through registers.
+// An item computes ITEM_H rows of ITEM_W vectors, in one stride phase. It takes each source row once, and adds it to
+// every result row that a tap joins it to. From UNROLLING 1 on, the row's cells are read once into a window of
+// registers that the taps slide over; UNROLLING 2 also unrolls the rows, so that all their loads overlap.
 {% from "elements.cl" import reader with context %}
 {% from "epilogue.cl" import finisher with context %}
 {% include "depthwise_lanes.cl" %}
@@ -29,6 +30,33 @@ INLINE sum_v weight_lanes(global const w_t *tap, Sizes sizes, index_t channel) {
 {% endif %}
 }
 
+#define SPAN_W ((ITEM_W - 1) * RUN * WINDOW_STEP + (MOST_TAPS_W - 1) * WINDOW_TAP_STEP + 1)
+
+// Adds the source row `row`, the r-th under the item, to the sums. A row in the padding is `absent`.
+INLINE void add_row(sum_v sums[ITEM_H][ITEM_W], global const source_t *row, bool absent, global const w_t *taps, Sizes sizes,
+                    index_t channel, index_t c, index_t left, index_t r) {
+{% if UNROLLING %}
+    sum_v window[SPAN_W];
+    UNROLL for (int i = 0; i < SPAN_W; i++) window[i] = source_lanes(row, sizes, channel, c, left + i, !absent);
+{% endif %}
+    UNROLL for (int i = 0; i < ITEM_H; i++) {
+        const index_t reach = r - i * STEP_H, tap_h = reach / TAP_STEP_H;
+        if (reach < 0 || reach % TAP_STEP_H != 0 || tap_h >= TAPS_H) continue;
+        {{ "UNROLL" if UNROLLING else "NO_UNROLL" }} for (int tap_w = 0; tap_w < MOST_TAPS_W; tap_w++) {
+            if (tap_w >= TAPS_W) break;
+            const sum_v weights = weight_lanes(taps + tap_h * W_STRIDE_H + tap_w * W_STRIDE_W, sizes, channel);
+            UNROLL for (int j = 0; j < ITEM_W; j++) {
+{% if UNROLLING %}
+                const sum_v values = window[j * RUN * WINDOW_STEP + tap_w * WINDOW_TAP_STEP];
+{% else %}
+                const sum_v values = source_lanes(row, sizes, channel, c, left + j * RUN * STEP_W + tap_w * TAP_STEP_W, true);
+{% endif %}
+                sums[i][j] = multiply_add(values, weights, sums[i][j]);
+            }
+        }
+    }
+}
+
 KERNEL void depthwise(global const source_t *restrict source, global const w_t *restrict w, RESULT_PARAMETERS, Sizes sizes) {
     const Result result = RESULT;
     FOR_EACH_ITEM(item, ITEMS) {
@@ -38,42 +66,36 @@ KERNEL void depthwise(global const source_t *restrict source, global const w_t *
 {% endif %}
         const index_t first_w = peel(&rest, CEIL_DIV(COUNT_W, ITEM_W * RUN)) * ITEM_W * RUN;
         sizes.phase = peel(&rest, PHASES);
-        const index_t count_h = peel(&rest, COUNT_H), count_d = peel(&rest, COUNT_D);
+        const index_t first_h = peel(&rest, CEIL_DIV(COUNT_H, ITEM_H)) * ITEM_H, count_d = peel(&rest, COUNT_D);
 {% if not ACROSS_CHANNELS %}
         const index_t channel = peel(&rest, GROUPS * FILTERS);
 {% endif %}
-        const index_t n = rest, out_d = FIRST_D + count_d * PHASES_D, out_h = FIRST_H + count_h * PHASES_H;
-        if (out_d >= RESULT_D || out_h >= RESULT_H) continue;
+        const index_t n = rest, out_d = FIRST_D + count_d * PHASES_D;
+        if (out_d >= RESULT_D) continue;
 
-        sum_v sums[ITEM_W];
-        UNROLL for (int j = 0; j < ITEM_W; j++) sums[j] = 0;
+        sum_v sums[ITEM_H][ITEM_W];
+        UNROLL for (int i = 0; i < ITEM_H * ITEM_W; i++) sums[i / ITEM_W][i % ITEM_W] = 0;
         for (index_t c = 0; c < CHANNELS; c++)
-            for (index_t tap_d = 0; tap_d < TAPS_D; tap_d++)
-                NO_UNROLL for (index_t tap_h = 0; tap_h < TAPS_H; tap_h++) {
-                    const index_t d = wrap(ORIGIN_D + count_d * STEP_D + tap_d * TAP_STEP_D, SOURCE_D);
-                    const index_t h = wrap(ORIGIN_H + count_h * STEP_H + tap_h * TAP_STEP_H, SOURCE_H);
-                    if (!within(d, SOURCE_D) || !within(h, SOURCE_H)) continue;
-                    global const source_t *row = source + n * SOURCE_STRIDE_N + d * SOURCE_STRIDE_D + h * SOURCE_STRIDE_H;
-                    global const w_t *taps = w + W_OFFSET + c * W_STRIDE_CHANNEL + tap_d * W_STRIDE_D + tap_h * W_STRIDE_H;
-                    {{ "UNROLL" if UNROLLING else "NO_UNROLL" }} for (index_t tap_w = 0; tap_w < MOST_TAPS_W; tap_w++) {
-                        if (tap_w >= TAPS_W) break;
-                        const sum_v weights = weight_lanes(taps + tap_w * W_STRIDE_W, sizes, channel);
-                        UNROLL for (int j = 0; j < ITEM_W; j++) {
-                            const index_t at = ORIGIN_W + (first_w + j * RUN) * STEP_W + tap_w * TAP_STEP_W;
-                            sums[j] = multiply_add(source_lanes(row, sizes, channel, c, at), weights, sums[j]);
-                        }
-                    }
+            for (index_t tap_d = 0; tap_d < TAPS_D; tap_d++) {
+                const index_t d = wrap(ORIGIN_D + count_d * STEP_D + tap_d * TAP_STEP_D, SOURCE_D);
+                if (!within(d, SOURCE_D)) continue;
+                {{ "UNROLL" if UNROLLING == 2 else "NO_UNROLL" }} for (index_t r = 0; r < SPAN_H; r += ROW_STEP) {
+                    const index_t h = wrap(ORIGIN_H + first_h * STEP_H + r, SOURCE_H);
+                    if (UNROLLING < 2 && !within(h, SOURCE_H)) continue;
+                    add_row(sums, source + n * SOURCE_STRIDE_N + d * SOURCE_STRIDE_D + h * SOURCE_STRIDE_H, !within(h, SOURCE_H),
+                            w + W_OFFSET + c * W_STRIDE_CHANNEL + tap_d * W_STRIDE_D, sizes, channel, c, ORIGIN_W + first_w * STEP_W, r);
                 }
+            }
 
-        const index_t row = n * RESULT_STRIDE_N + channel * RESULT_STRIDE_C + out_d * RESULT_STRIDE_D + out_h * RESULT_STRIDE_H;
-        UNROLL for (int j = 0; j < ITEM_W; j++) {
-            const index_t out_w = FIRST_W + (first_w + j * RUN) * PHASES_W;
-            if (out_w >= RESULT_W) break;
+        UNROLL for (int i = 0; i < ITEM_H * ITEM_W; i++) {
+            const index_t out_h = FIRST_H + (first_h + i / ITEM_W) * PHASES_H, out_w = FIRST_W + (first_w + i % ITEM_W * RUN) * PHASES_W;
+            const index_t row = n * RESULT_STRIDE_N + channel * RESULT_STRIDE_C + out_d * RESULT_STRIDE_D + out_h * RESULT_STRIDE_H;
+            const Vector values = { sums[i / ITEM_W][i % ITEM_W] };
+            if (out_h >= RESULT_H || out_w >= RESULT_W) continue;
             if (RUN == 1 || (PHASES_W * RESULT_STRIDE_W == 1 && out_w + WIDTH <= RESULT_W)) {
-                finish_vector(result, row + out_w * RESULT_STRIDE_W, channel, sums[j]);
+                finish_vector(result, row + out_w * RESULT_STRIDE_W, channel, values.all);
                 continue;
             }
-            const Vector values = { sums[j] };
             for (int lane = 0; lane < WIDTH && out_w + lane * PHASES_W < RESULT_W; lane++)
                 finish(result, row + (out_w + lane * PHASES_W) * RESULT_STRIDE_W, channel, values.each[lane]);
         }

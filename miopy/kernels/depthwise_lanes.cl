@@ -15,20 +15,20 @@ typedef {{ c_type(source_dtype) }} source_t;
 {{ reader("source_read_vector", source_dtype, epilogue.accumulator, WIDTH, ACROSS_CHANNELS and not device.is_cpu) }}
 
 // What the lanes that start at result channel `channel` and source column `w` read from one row of the source.
-INLINE sum_v source_lanes(global const source_t *row, Sizes sizes, index_t channel, index_t c, index_t w) {
+INLINE sum_v source_lanes(global const source_t *row, Sizes sizes, index_t channel, index_t c, index_t w, bool wanted) {
     Vector values = { (sum_v)(0) };
 {% if ACROSS_CHANNELS %}
     w = wrap(w, SOURCE_W);
-    if (!within(w, SOURCE_W)) return values.all;
+    if (!(wanted & within(w, SOURCE_W))) return values.all;
     row += w * SOURCE_STRIDE_W;
     if (FILTERS == 1 && CHANNELS == 1) return source_read_vector(row + channel);
     UNROLL for (int lane = 0; lane < WIDTH; lane++) values.each[lane] = source_read(row + (channel + lane) / FILTERS * CHANNELS + c);
 {% else %}
     row += (channel / FILTERS * CHANNELS + c) * SOURCE_STRIDE_C;
-    if (STEP_W * SOURCE_STRIDE_W == 1 && w >= 0 && w + WIDTH <= SOURCE_W) return source_read_vector(row + w);
+    if (WIDTH > 1 && wanted && STEP_W * SOURCE_STRIDE_W == 1 && w >= 0 && w + WIDTH <= SOURCE_W) return source_read_vector(row + w);
     UNROLL for (int lane = 0; lane < WIDTH; lane++) {
         const index_t at = wrap(w + lane * STEP_W, SOURCE_W);
-        if (within(at, SOURCE_W)) values.each[lane] = source_read(row + at * SOURCE_STRIDE_W);
+        if (wanted & within(at, SOURCE_W)) values.each[lane] = source_read(row + at * SOURCE_STRIDE_W);
     }
 {% endif %}
     return values.all;

@@ -41,7 +41,7 @@ KERNEL void depthwise_weights(global const dy_t *restrict dy, {{ "global const s
                 UNROLL for (int t = 0; t < TAP_BLOCK; t++) {
 {% if source_dtype %}
                     global const source_t *row = source + n * SOURCE_STRIDE_N + d * SOURCE_STRIDE_D + h * SOURCE_STRIDE_H;
-                    Vector values = { source_lanes(row, sizes, channel, 0, ORIGIN_W + out_w * STEP_W + (first_tap + t) * TAP_STEP_W) };
+                    Vector values = { source_lanes(row, sizes, channel, 0, ORIGIN_W + out_w * STEP_W + (first_tap + t) * TAP_STEP_W, true) };
                     // A lane past the row's end must not multiply its zero with a NaN that no result reads.
                     for (int lane = live; lane < RUN; lane++) values.each[lane] = 0;
                     sums[t] = multiply_add(values.all, gradient.all, sums[t]);

@@ -10,7 +10,7 @@
 {% from "epilogue.cl" import finisher, result_type with context %}
 {{ result_type(epilogue) }}
 {{ finisher("finish", epilogue) }}
-{{ finisher("finish_vector", epilogue, WIDTH) }}
+{{ finisher("finish_vector", epilogue, WIDTH, false, ALIGNED_STORES) }}
 {{ multiply_add("multiply_add", epilogue.accumulator, WIDTH) }}
 {{ reader("source_read", source_dtype, epilogue.accumulator) }}
 {{ reader("source_read_vector", source_dtype, epilogue.accumulator, WIDTH) }}
@@ -26,11 +26,26 @@ typedef union { sum_v all; sum_t each[WIDTH]; } Vector;
 // How many source cells lie under this many results.
 #define SPAN_H(results) (((results) - 1) * STEP_H + (TAPS_H - 1) * TAP_STEP_H + 1)
 #define SPAN_W(results) (((results) - 1) * STEP_W + (TAPS_W - 1) * TAP_STEP_W + 1)
-#define PITCH (SPAN_W(TILE_W) + BANK_PADDING)
 
 INLINE sum_t read_padded(global const source_t *plane, Sizes sizes, index_t h, index_t w) {
     h = wrap(h, SOURCE_H), w = wrap(w, SOURCE_W);
     return within(h, SOURCE_H) && within(w, SOURCE_W) ? source_read(plane + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W) : 0;
+}
+
+// All of a batch's loads are under way before its first store.
+INLINE void stage_halo(local sum_t *halo, global const source_t *plane, Sizes sizes, index_t top, index_t left) {
+    const uint cells = SPAN_H(TILE_H) * SPAN_W(TILE_W);
+    NO_UNROLL for (uint first = get_local_id(0); first < cells; first += LOAD_BATCH * GROUP_SIZE) {
+        sum_t values[LOAD_BATCH];
+        UNROLL for (int i = 0; i < LOAD_BATCH; i++) {
+            const uint cell = min(first + i * GROUP_SIZE, cells - 1);
+            values[i] = read_padded(plane, sizes, top + (index_t)(cell / SPAN_W(TILE_W)), left + (index_t)(cell % SPAN_W(TILE_W)));
+        }
+        UNROLL for (int i = 0; i < LOAD_BATCH; i++) {
+            const uint cell = first + i * GROUP_SIZE;
+            if (cell < cells) halo[cell / SPAN_W(TILE_W) * PITCH + cell % SPAN_W(TILE_W)] = values[i];
+        }
+    }
 }
 
 {# Defines a function that adds one patch's products to the sums. `element` reads the patch at (h, w). #}
@@ -57,7 +72,14 @@ INLINE void {{ name }}(sum_v sums[FILTER_BLOCK][ITEM_H][ITEM_W], global const w_
         }
 }
 {% endmacro %}
-{% if STAGING %}
+{% if STAGING and not device.is_cpu and UNROLLING and PITCH % 4 == 0 and ITEM_W * WIDTH * STEP_W % 4 == 0 %}
+// Unrolled, the reads of one aligned four merge, so a row slides through registers with few and wide loads.
+INLINE sum_t from_four(local const sum_t *row, int w) {
+    const union { {{ c_type(epilogue.accumulator, 4) }} all; sum_t each[4]; } four = { *(local const {{ c_type(epilogue.accumulator, 4) }} *)(row + w / 4 * 4) };
+    return four.each[w % 4];
+}
+{{ accumulator("add_staged", "local const sum_t *patch", "from_four(patch + h * PITCH, w)", none, UNROLLING) }}
+{% elif STAGING %}
 {{ accumulator("add_staged", "local const sum_t *patch", "patch[h * PITCH + w]",
                STEP_W == 1 and "vload%d(0, patch + h * PITCH + w)" % WIDTH, UNROLLING) }}
 {% else %}
@@ -86,7 +108,7 @@ KERNEL void direct_tiled(global const source_t *restrict source, global const w_
     }
 
 {% if STAGING %}
-    local sum_t halo[SPAN_H(TILE_H) * PITCH] ALIGNED(16);
+    local sum_t halo[SPAN_H(TILE_H) * PITCH] ALIGNED(32);
     const index_t top = ORIGIN_H + tile_h * STEP_H, left = ORIGIN_W + tile_w * STEP_W;
 {% else %}
     if (!computes) return;
@@ -102,10 +124,7 @@ KERNEL void direct_tiled(global const source_t *restrict source, global const w_
 {% if STAGING %}
         barrier(CLK_LOCAL_MEM_FENCE);
         if (in_depth)
-            _Pragma("unroll 4") for (uint cell = id; cell < SPAN_H(TILE_H) * SPAN_W(TILE_W); cell += GROUP_SIZE) {
-                const int h = cell / SPAN_W(TILE_W), column = cell % SPAN_W(TILE_W);
-                halo[h * PITCH + column] = read_padded(plane, sizes, top + h, left + column);
-            }
+            stage_halo(halo, plane, sizes, top, left);
         barrier(CLK_LOCAL_MEM_FENCE);
         if (in_depth && computes) add_staged(sums, filters, taps, sizes, halo + item_h * STEP_H * PITCH + item_w * STEP_W);
 {% else %}

@@ -43,9 +43,10 @@ class Depthwise(Solver):
             choices = {"width": list(covering(widths, along_w.count))}
         if problem.result in ("w", "b"):
             return _gradient_space(problem, sweep, choices)
-        choices |= {"item_w": list(covering((1, 2, 4, 7, 8), along_w.count)), "unrolling": [0, 1]}
-        choices["pack"] = [0, 1] if _across_channels(sweep) else [0]
-        return Space(choices, lambda config: not config.unrolling or along_w.most_taps * config.item_w <= 256)
+        choices["item_h"] = list(covering((1, 2, 4), sweep.slides[1].count))
+        choices["item_w"] = list(covering((1, 2, 4, 7, 8, 14), along_w.count))
+        choices |= {"unrolling": [0, 1, 2], "pack": [0, 1] if _across_channels(sweep) else [0]}
+        return Space(choices, lambda config: _allows(sweep, device, config))
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         sweep, space = sweep_of(problem), self.space(problem, device)
@@ -63,11 +64,19 @@ class Depthwise(Solver):
             wanted = device.compute_units * (8 if device.is_cpu else 1024)
             wish = {"width": width, "column_splits": columns, "row_splits": math.ceil(wanted / items)}
             return space.first_legal(wish, {"row_splits": 1}, {"column_splits": 1})
-        item_w = 7 if across and along_w.count % 7 == 0 else 4 if across or not device.is_cpu else 2
-        pack = int(device.is_cpu or problem.packed_weights)
-        return space.first_legal(
-            {"width": width, "item_w": item_w, "unrolling": 1, "pack": pack}, {"unrolling": 0}
+        taps, pack = (
+            along_w.most_taps,
+            int(device.is_cpu or problem.packed_weights or sweep.result_channels > 32),
         )
+        item_w = 7 if along_w.count % 7 == 0 else 4 if across or not device.is_cpu else 2
+        wish = {"width": width, "item_w": item_w, "unrolling": 1, "pack": pack}
+        if not device.is_cpu:
+            wish |= {
+                "item_h": 2,
+                "width": min(width, 4 if taps <= 3 else 2),
+                "unrolling": 2 if taps <= 3 else 1,
+            }
+        return space.first_legal(wish, {"unrolling": 1}, {"item_h": 1}, {"item_w": 4}, {"unrolling": 0})
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         if problem.result in ("w", "b"):
@@ -80,7 +89,13 @@ class Depthwise(Solver):
         sweep = (forward_sweep if problem.direction == "forward" else backward_sweep)(geometry)
         across = _across_channels(sweep)
         depth, height, along_w = sweep.slides
-        items = sweep.batch * sweep.phases * depth.count * height.count * sweep.result_channels
+        items = (
+            sweep.batch
+            * sweep.phases
+            * depth.count
+            * ceil_div(height.count, config.item_h)
+            * sweep.result_channels
+        )
         items = items * ceil_div(along_w.count, config.item_w * (1 if across else config.width))
         items //= config.width if across else 1
         launch = item_launch(
@@ -91,8 +106,13 @@ class Depthwise(Solver):
             constants={
                 "WIDTH": config.width,
                 "ITEM_W": config.item_w,
+                "ITEM_H": config.item_h,
                 "UNROLLING": config.unrolling,
-                "MOST_TAPS_W": along_w.most_taps,
+                "SPAN_H": height.span(config.item_h),
+                "ROW_STEP": math.gcd(height.tap_step, height.step if config.item_h > 1 else 0),
+                "WINDOW_STEP": along_w.step,
+                "WINDOW_TAP_STEP": along_w.tap_step,
+                "MOST_TAPS_W": max(along_w.most_taps, 1),
                 "ACROSS_CHANNELS": across,
                 "WEIGHTS_ADJACENT": sweep.has_adjacent_weights(config.width),
             },
@@ -106,6 +126,24 @@ class Depthwise(Solver):
 
 def _across_channels(sweep: Sweep) -> bool:
     return sweep.result_channels > 1 and sweep.result.channel == 1 and sweep.source.channel == 1
+
+
+def _allows(sweep: Sweep, device: Device, config: Config) -> bool:
+    """Keeps the sums within the registers, and unrolled code within what compiles quickly."""
+    _, height, along_w = sweep.slides
+    sums, lanes = config.item_h * config.item_w, 1 if device.is_cpu else config.width
+    if sums * lanes > (16 if device.is_cpu else 112) or height.span(config.item_h) > 4 * height.span(1) + 16:
+        return False
+    if not config.unrolling:
+        return True
+    run = 1 if _across_channels(sweep) else config.width
+    rows = height.span(config.item_h) if config.unrolling == 2 else 1
+    products = sums * lanes * along_w.most_taps * (height.most_taps if config.unrolling == 2 else 1)
+    return (
+        along_w.span(config.item_w * run) * lanes <= 128
+        and rows <= 12
+        and products <= (256 if device.is_cpu else 2048)
+    )
 
 
 def _seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Config) -> float:

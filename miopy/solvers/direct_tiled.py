@@ -10,8 +10,8 @@ from miopy.solvers.base import Solver
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps.epilogue import epilogue_of
-from miopy.solvers.steps.grid import ceil_div, compute_seconds, traffic_seconds
-from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_sweep
+from miopy.solvers.steps.grid import ceil_div, compute_seconds, round_up, traffic_seconds
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
 
 NO_STAGING, SAME_ITEMS, EXTRA_ITEMS = range(3)
 # Multiply-adds in one unrolled body; more would take long to compile.
@@ -24,15 +24,11 @@ class DirectTiled(Solver):
     name = "DirectTiled"
 
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
-        if problem.direction not in ("forward", "backward_data"):
-            return "it computes forward and backward-data only"
-        if problem.direction == "backward_data" and max(problem.stride) > 1:
-            return "its backward-data needs a stride of 1"
         if problem.layout == layouts.QUADS:
             return "it does not read NCHW4"
         if max(slide.span(1024) for slide in sweep_of(problem).slides) >= 2**30:
             return "its strides and dilations must keep a tile within 2^30 cells"
-        return why_no_sweep(problem)
+        return why_no_single_sweep(problem)
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         sweep = sweep_of(problem)
@@ -81,6 +77,12 @@ class DirectTiled(Solver):
         groups = sweep.batch * depth.count * sweep.groups * ceil_div(sweep.filters, config.filter_block)
         groups *= ceil_div(height.count, tile_h) * ceil_div(width.count, tile_w)
         constants = {name.upper(): value for name, value in config.items()} | sweep.filter_constants()
+        constants["PITCH"] = _pitch(sweep, config)
+        loads = ceil_div(height.span(tile_h) * width.span(tile_w), _group_size(sweep, config))
+        constants["LOAD_BATCH"] = 1 if device.is_cpu else ceil_div(loads, ceil_div(loads, 12))
+        constants["ALIGNED_STORES"] = (
+            not device.is_cpu and config.width <= 4 and width.result_size % config.width == 0
+        )
         constants["ROWS_ADJACENT"] = width.source_stride == 1
         flops = 2 * groups * tile_h * tile_w * config.filter_block * sweep.channels * sweep.mean_taps
         launch = Launch(
@@ -100,6 +102,10 @@ class DirectTiled(Solver):
 
 def _tile(config: Config) -> tuple[int, int]:
     return config.items_h * config.item_h, config.items_w * config.item_w * config.width
+
+
+def _pitch(sweep: Sweep, config: Config) -> int:
+    return round_up(sweep.slides[2].span(_tile(config)[1]), 4) + config.bank_padding
 
 
 def _group_size(sweep: Sweep, config: Config) -> int:
@@ -128,11 +134,11 @@ def _allows(sweep: Sweep, device: Device, accumulator: str, config: Config) -> b
         return False
     if config.staging == NO_STAGING:
         return config.bank_padding == 0
-    tile_h, tile_w = _tile(config)
+    tile_h, _ = _tile(config)
     size = dtypes.size_of(accumulator)
     # Across a barrier, a CPU runtime keeps every item's sums on one thread's stack.
     saved_bytes = group_size * vectors * config.width * size
-    halo_bytes = height.span(tile_h) * (width.span(tile_w) + config.bank_padding) * size
+    halo_bytes = height.span(tile_h) * _pitch(sweep, config) * size
     return halo_bytes <= min(device.local_bytes, 65536) - 64 and saved_bytes <= 131072
 
 

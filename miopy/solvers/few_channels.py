@@ -2,13 +2,13 @@
 
 from miopy import dtypes
 from miopy.device import Device
-from miopy.plan import Launch, Plan
+from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.space import Config, Space, covering
-from miopy.solvers.steps import tensor_cores
-from miopy.solvers.steps.epilogue import epilogue_of
+from miopy.solvers.steps import staged_tiles, tensor_cores
 from miopy.solvers.steps.grid import ceil_div, traffic_seconds, widest
+from miopy.solvers.steps.staged_tiles import tile_count, tile_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
 
 _MOST_CHANNELS = 8
@@ -67,43 +67,30 @@ class FewChannels(Solver):
         return min(configs, key=lambda config: _compute_seconds(sweep, device, config))
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        sweep, epilogue = sweep_of(problem), epilogue_of(problem)
-        tile_h, tile_w = _tile(sweep, config)
+        sweep = sweep_of(problem)
         blocks, group_size = ceil_div(sweep.filters, config.filter_block), 32 * config.warps
-        walkers = min(max(device.compute_units * config.resident // blocks, 1), _tiles(sweep, config))
+        walkers = min(max(device.compute_units * config.resident // blocks, 1), tile_count(sweep, config))
         most_width = min(16 // dtypes.size_of(problem.out_dtype), config.filter_block // 4, 8)
         loads = ceil_div(_patch_quads(sweep, config), group_size)
-        constants = sweep.filter_constants() | {
-            "CHANNELS": sweep.channels,
-            "TILE_H": tile_h,
-            "TILE_W": tile_w,
-            "PATCH_H": sweep.slides[1].span(tile_h),
-            "PATCH_W": sweep.slides[2].span(tile_w),
+        constants = {
             "FILTER_BLOCK": config.filter_block,
             "WARP_M": config.warp_m,
             "STORE_WIDTH": widest(most_width, sweep.filters) if sweep.result.channel == 1 else 1,
             "LOAD_BATCH": ceil_div(loads, ceil_div(loads, 12)),
             "UNROLLING": _steps(sweep) <= 40,
-            # A stand-in for a warp's instruction has barriers that every item must reach.
-            "SKIPS_IDLE_WARPS": device.sm > 0,
         }
-        sizes = {name: size for name, size in sweep.sizes().items() if name not in constants}
-        operand = _operand_type(problem)
         times = (_compute_seconds(sweep, device, config), traffic_seconds(problem, device))
-        launch = Launch(
+        launch = staged_tiles.launch(
             "few_channels",
-            (*problem.operands, *epilogue.buffers),
-            walkers * blocks,
-            group_size,
+            problem,
+            device,
+            config,
+            groups=walkers * blocks,
+            group_size=group_size,
             constants=constants,
-            sizes=sizes | {"TILES": _tiles(sweep, config), "WALKERS": walkers},
-            context=sweep.context(problem)
-            | tensor_cores.warp_context(operand, operand)
-            | {"epilogue": epilogue, "operand_dtype": operand},
-            wide=sweep.wide,
+            sizes={"TILES": tile_count(sweep, config), "WALKERS": walkers},
             seconds=device.launch_seconds
             + (max(times) + 0.3 * min(times)) * (1 if sweep.result.channel == 1 else 2),
-            max_registers=tensor_cores.most_registers(group_size, config.resident),
         )
         return Plan((launch,))
 
@@ -112,24 +99,12 @@ def _operand_type(problem: ConvProblem) -> str:
     return (tensor_cores.operand_types(problem) or {})["x"]
 
 
-def _tile(sweep: Sweep, config: Config) -> tuple[int, int]:
-    """The config's tile, evened out over the image."""
-    _, height, width = (slide.count for slide in sweep.slides)
-    return ceil_div(height, ceil_div(height, config.tile_h)), ceil_div(width, ceil_div(width, config.tile_w))
-
-
-def _tiles(sweep: Sweep, config: Config) -> int:
-    (depth, height, width), (tile_h, tile_w) = sweep.slides, _tile(sweep, config)
-    return sweep.batch * depth.count * ceil_div(height.count, tile_h) * ceil_div(width.count, tile_w)
-
-
 def _steps(sweep: Sweep) -> int:
     return ceil_div(round(sweep.mean_taps) * ceil_div(sweep.channels, 4), 4)
 
 
 def _patch_quads(sweep: Sweep, config: Config) -> int:
-    (depth, height, width), (tile_h, tile_w) = sweep.slides, _tile(sweep, config)
-    return depth.most_taps * height.span(tile_h) * width.span(tile_w) * ceil_div(sweep.channels, 4)
+    return staged_tiles.patch_cells(sweep, config) * ceil_div(sweep.channels, 4)
 
 
 def _local_bytes(sweep: Sweep, config: Config) -> int:
@@ -137,8 +112,8 @@ def _local_bytes(sweep: Sweep, config: Config) -> int:
 
 
 def _compute_seconds(sweep: Sweep, device: Device, config: Config) -> float:
-    tile_h, tile_w = _tile(sweep, config)
-    tiles = _tiles(sweep, config) * ceil_div(sweep.filters, config.filter_block)
+    tile_h, tile_w = tile_of(sweep, config)
+    tiles = tile_count(sweep, config) * ceil_div(sweep.filters, config.filter_block)
     turns = ceil_div(tile_h * tile_w, 16 * config.warp_m)
     # In cycles: a warp's turn multiplies or reads local memory, whichever is slower, and then stores.
     step = max(config.warp_m * config.filter_block / 5, 4 * config.warp_m + config.filter_block / 4 + 1)

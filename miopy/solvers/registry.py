@@ -11,20 +11,26 @@ from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
 from miopy.solvers.conv1x1_atomic import Conv1x1Atomic
 from miopy.solvers.depthwise import Depthwise
+from miopy.solvers.depthwise_toeplitz import DepthwiseToeplitz
 from miopy.solvers.direct_general import DirectGeneral
 from miopy.solvers.direct_tiled import DirectTiled
 from miopy.solvers.few_channels import FewChannels
 from miopy.solvers.im2col_gemm import Im2ColGemm
 from miopy.solvers.implicit_gemm import ImplicitGemm
+from miopy.solvers.small_groups import SmallGroups
 from miopy.solvers.sub_up_sample import SubUpSample
 from miopy.solvers.tensor_gemm import ImplicitGemmMma, ImplicitGemmWgmma, MergedPhases
+from miopy.solvers.winograd import Winograd
 
 _BUILT_IN: tuple[Solver, ...] = (
     ImplicitGemmWgmma(),
     ImplicitGemmMma(),
     FewChannels(),
     MergedPhases(),
+    SmallGroups(),
+    DepthwiseToeplitz(),
     ImplicitGemm(),
+    Winograd(),
     Im2ColGemm(),
     SubUpSample(),
     Conv1x1Atomic(),

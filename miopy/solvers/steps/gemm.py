@@ -35,7 +35,9 @@ def space(view: GemmView, device: Device) -> Space:
     return tiles.extended({"splits": split_choices(view), "pack": (0, 1) if view.weights else (0,)})
 
 
-def default_config(view: GemmView, device: Device, packed_once: bool) -> Config:
+def default_config(
+    view: GemmView, device: Device, packed_once: bool, most_splits: int = SPLITS[-1]
+) -> Config:
     loop = gemm_vector if device.is_cpu else gemm_tiled
     pack = view.weights is not None and (view.is_bytes or loop.wants_packing(view, packed_once))
     legal = space(view, device)
@@ -49,7 +51,8 @@ def default_config(view: GemmView, device: Device, packed_once: bool) -> Config:
         Config(tiles, splits=splits, pack=int(pack))
         for tiles in loop.shortlist(view, device)
         for splits in legal.choices["splits"]
-        if splits == 1 or splits * loop.blocks(view, device, tiles) <= 16 * device.compute_units
+        if splits == 1
+        or splits <= min(16 * device.compute_units / loop.blocks(view, device, tiles), most_splits)
     ]
     return min(filter(legal.__contains__, configs), key=seconds, default=None) or next(iter(legal))
 

@@ -183,6 +183,13 @@ def why_no_sweep(problem: ConvProblem, in_phases: bool = True) -> str | None:
     return None
 
 
+def why_no_single_sweep(problem: ConvProblem) -> str | None:
+    """For kernels that know no stride phases."""
+    if problem.direction != "forward" and (problem.direction != "backward_data" or max(problem.stride) > 1):
+        return "it computes forward, and backward-data at stride 1"
+    return why_no_sweep(problem)
+
+
 @functools.lru_cache(maxsize=256)
 def sweep_of(problem: ConvProblem) -> Sweep:
     """The backward sweep for backward-data; in every other direction, the forward one."""

@@ -1,0 +1,122 @@
+"""Tensor cores for small groups and small depthwise filters, several groups to an instruction."""
+
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver, Traits
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import staged_tiles, tensor_cores
+from miopy.solvers.steps.grid import ceil_div
+from miopy.solvers.steps.staged_tiles import tile_count, tile_of
+from miopy.solvers.steps.sweep import Sweep, sweep_of
+
+# Instructions per 16 pixels; each takes four registers of weights.
+_MOST_STEPS = 27
+_SMALLEST = Config(tile_h=1, tile_w=16, slab=32, buffers=1)
+
+
+class SmallGroups(Solver):
+    """Channels last and 16-bit floats, with 1 to 32 channels and as many filters in a group."""
+
+    name = "SmallGroups"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := staged_tiles.why_not_planar_halves(problem, device):
+            return reason
+        sweep = sweep_of(problem)
+        if sweep.channels != sweep.filters or 32 % sweep.channels or sweep.result_channels % 16:
+            return "it needs as many filters as channels in a group, 1, 2, 4, 8, 16 or 32, and a multiple of 16 in all"
+        if not sweep.source.channel == sweep.result.channel == 1:
+            return "it needs channels last"
+        if _steps(sweep) > _MOST_STEPS or _local_bytes(sweep, _SMALLEST) > device.static_local_bytes:
+            return "the filter must fit in registers, and the input under it in local memory"
+        return None
+
+    def traits(self, problem: ConvProblem) -> Traits:
+        return Traits(padded_filters=problem.w_extents.channels < 16)
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = sweep_of(problem)
+        _, height, width = sweep.slides
+
+        def allows(config: Config) -> bool:
+            return (
+                64 <= _group_size(config) <= min(device.max_group_size, 512)
+                and _local_bytes(sweep, config) * config.resident <= device.static_local_bytes
+                and 4 * _steps(sweep) + 44
+                <= tensor_cores.most_registers(_group_size(config), config.resident)
+            )
+
+        slabs = [
+            slab
+            for slab in (16, 32, 48, 64, 96, 128)
+            if not (sweep.result_channels % slab or slab % sweep.channels)
+        ]
+        choices = {
+            "tile_h": covering((1, 2, 4, 8, 16), height.count),
+            "tile_w": covering((16, 32, 64), width.count),
+            "slab": slabs,
+            "warps_m": (1, 2, 4),
+            "buffers": (1, 2),
+            "resident": (1, 2, 3, 4, 6),
+        }
+        return Space(choices, allows)
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        sweep = sweep_of(problem)
+        return min(self.space(problem, device), key=lambda config: _seconds(sweep, device, config))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        sweep = sweep_of(problem)
+        slabs, walkers = sweep.result_channels // config.slab, _walkers(sweep, device, config)
+        launch = staged_tiles.launch(
+            "small_groups",
+            problem,
+            device,
+            config,
+            groups=walkers * slabs,
+            group_size=_group_size(config),
+            constants={"SLAB": config.slab, "BUFFERS": config.buffers, "STORE_WIDTH": 4},
+            sizes={"TILES": tile_count(sweep, config), "WALKERS": walkers},
+            seconds=_seconds(sweep, device, config),
+        )
+        return Plan((launch,)) + border_plan(problem, device)
+
+
+def _steps(sweep: Sweep) -> int:
+    return round(sweep.mean_taps) * ceil_div(sweep.channels, 16)
+
+
+def _group_size(config: Config) -> int:
+    return 2 * config.slab * config.warps_m
+
+
+def _local_bytes(sweep: Sweep, config: Config) -> int:
+    return config.buffers * staged_tiles.patch_cells(sweep, config) * (2 * config.slab + 16) + 1024
+
+
+def _walkers(sweep: Sweep, device: Device, config: Config) -> int:
+    """The work-groups that share one slab's tiles, each taking the same number."""
+    tiles, most = (
+        tile_count(sweep, config),
+        max(device.compute_units * config.resident * config.slab // sweep.result_channels, 1),
+    )
+    return ceil_div(tiles, ceil_div(tiles, most))
+
+
+def _seconds(sweep: Sweep, device: Device, config: Config) -> float:
+    """In cycles: a compute unit's busy time, beside one work-group's chain of loads and rounds."""
+    (tile_h, tile_w), walkers = tile_of(sweep, config), _walkers(sweep, device, config)
+    rounds, warps_n = ceil_div(tile_h * tile_w, 16), config.slab // 16
+    together = ceil_div(walkers * sweep.result_channels // config.slab, device.compute_units)
+    turns = ceil_div(tile_count(sweep, config), walkers)
+    moved = staged_tiles.patch_cells(sweep, config) + tile_h * tile_w
+    working = rounds * warps_n * (4 * _steps(sweep) * sweep.slides[2].step + 24)
+    busy = together * (
+        turns * max(working, moved * (config.slab + 16) / 10) + 30 * _steps(sweep) * warps_n * config.warps_m
+    )
+    chain = 1500 + turns * (
+        1200 / config.buffers**2 + ceil_div(rounds, config.warps_m) * (20 * _steps(sweep) + 120)
+    )
+    return device.launch_seconds + float(busy**2 + chain**2) ** 0.5 / tensor_cores.CYCLES_PER_SECOND

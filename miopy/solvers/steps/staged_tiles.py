@@ -1,0 +1,79 @@
+"""Shared by the tensor-core solvers that stage the input under a tile of results. Configs have tile_h and tile_w."""
+
+from collections.abc import Mapping
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Launch
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config
+from miopy.solvers.steps import tensor_cores
+from miopy.solvers.steps.epilogue import epilogue_of
+from miopy.solvers.steps.grid import ceil_div
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
+
+
+def why_not_planar_halves(problem: ConvProblem, device: Device) -> str | None:
+    if reason := tensor_cores.why_not(problem, device) or why_no_single_sweep(problem):
+        return reason
+    if problem.dtype != problem.w_dtype or problem.dtype not in dtypes.HALVES or len(problem.stride) > 2:
+        return "it needs 1D or 2D data, and both operands in one 16-bit float type"
+    return None
+
+
+def tile_of(sweep: Sweep, config: Config) -> tuple[int, int]:
+    """The config's tile, evened out over the image."""
+    _, height, width = (slide.count for slide in sweep.slides)
+    return ceil_div(height, ceil_div(height, config.tile_h)), ceil_div(width, ceil_div(width, config.tile_w))
+
+
+def tile_count(sweep: Sweep, config: Config) -> int:
+    (depth, height, width), (tile_h, tile_w) = sweep.slides, tile_of(sweep, config)
+    return sweep.batch * depth.count * ceil_div(height.count, tile_h) * ceil_div(width.count, tile_w)
+
+
+def patch_cells(sweep: Sweep, config: Config) -> int:
+    (depth, height, width), (tile_h, tile_w) = sweep.slides, tile_of(sweep, config)
+    return depth.most_taps * height.span(tile_h) * width.span(tile_w)
+
+
+def launch(
+    kernel: str,
+    problem: ConvProblem,
+    device: Device,
+    config: Config,
+    *,
+    groups: int,
+    group_size: int,
+    constants: Mapping[str, int],
+    sizes: Mapping[str, int],
+    seconds: float,
+) -> Launch:
+    sweep, epilogue = sweep_of(problem), epilogue_of(problem)
+    (_, height, width), (tile_h, tile_w) = sweep.slides, tile_of(sweep, config)
+    operand = (tensor_cores.operand_types(problem) or {})["w"]
+    fixed = sweep.filter_constants() | {
+        "CHANNELS": sweep.channels,
+        "TILE_H": tile_h,
+        "TILE_W": tile_w,
+        **constants,
+    }
+    fixed |= {"PATCH_H": height.span(tile_h), "PATCH_W": width.span(tile_w)}
+    # A stand-in for a warp's instruction has barriers that every item must reach.
+    fixed["SKIPS_IDLE_WARPS"] = device.sm > 0
+    return Launch(
+        kernel,
+        (*problem.operands, *epilogue.buffers),
+        groups,
+        group_size,
+        constants=fixed,
+        sizes={name: size for name, size in sweep.sizes().items() if name not in fixed} | dict(sizes),
+        context=sweep.context(problem)
+        | tensor_cores.warp_context(operand, operand)
+        | {"epilogue": epilogue, "operand_dtype": operand},
+        wide=sweep.wide,
+        seconds=seconds,
+        max_registers=tensor_cores.most_registers(group_size, config.resident)
+        if "resident" in config
+        else None,
+    )
