@@ -63,9 +63,7 @@ def padding_pairs(given: Any, rank: int, least_after: int = 0) -> Padding:
     for cells in _each_axis("padding", given, rank):
         pair = cells if is_sequence(cells) else (cells, cells)
         if len(pair) != 2:
-            raise BadParameterError(
-                f"padding is {given!r}; each axis takes an integer or a (before, after) pair"
-            )
+            raise BadParameterError(f"padding is {given!r}; each axis takes an integer or a (before, after) pair")
         pairs.append((integer("padding", pair[0], 0), integer("padding", pair[1], least_after)))
     return tuple(pairs)
 
@@ -73,7 +71,5 @@ def padding_pairs(given: Any, rank: int, least_after: int = 0) -> Padding:
 def _each_axis(argument: str, given: Any, rank: int) -> list[Any]:
     values = list(given) if is_sequence(given) else [given]
     if len(values) not in (1, rank):
-        raise BadParameterError(
-            f"{argument} is {given!r}; it takes one value, or {rank}: one per spatial axis"
-        )
+        raise BadParameterError(f"{argument} is {given!r}; it takes one value, or {rank}: one per spatial axis")
     return values * (rank // len(values))

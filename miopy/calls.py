@@ -51,9 +51,7 @@ def convolution_forward(
         math,
         deterministic,
     )
-    return dispatch(
-        "forward", x, w, None, bias, residual, activation, options, out, workspace, solver, handle
-    )
+    return dispatch("forward", x, w, None, bias, residual, activation, options, out, workspace, solver, handle)
 
 
 def convolution_transpose(
@@ -130,9 +128,7 @@ def convolution_backward_data(
         math,
         deterministic,
     )
-    return dispatch(
-        "backward_data", dy, w, x_shape, None, None, None, options, out, workspace, solver, handle
-    )
+    return dispatch("backward_data", dy, w, x_shape, None, None, None, options, out, workspace, solver, handle)
 
 
 def convolution_backward_weights(
@@ -168,9 +164,7 @@ def convolution_backward_weights(
         math,
         deterministic,
     )
-    return dispatch(
-        "backward_weights", dy, x, w_shape, None, None, None, options, out, workspace, solver, handle
-    )
+    return dispatch("backward_weights", dy, x, w_shape, None, None, None, options, out, workspace, solver, handle)
 
 
 def convolution_backward_bias(
@@ -186,9 +180,7 @@ def convolution_backward_bias(
 ) -> Array:
     """The gradient with respect to the bias: `dy` summed over all but its channels."""
     options = Options(layout=layout, out_dtype=out_dtype, deterministic=deterministic)
-    return dispatch(
-        "backward_bias", dy, None, None, None, None, None, options, out, workspace, solver, handle
-    )
+    return dispatch("backward_bias", dy, None, None, None, None, None, options, out, workspace, solver, handle)
 
 
 def cast(array: Array, dtype: Any, *, handle: Handle | None = None) -> Array:

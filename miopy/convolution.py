@@ -87,9 +87,7 @@ class Convolution:
 
         self._handle = resolved(handle)
         self._home = self._handle._place_of(given["w"])
-        self._arrays = {
-            name: host.dense(self._handle._to_host(array)).copy() for name, array in given.items()
-        }
+        self._arrays = {name: host.dense(self._handle._to_host(array)).copy() for name, array in given.items()}
         self._lock = threading.RLock()
         self._calls: dict[Hashable, Call] = {}
         # What `prepare` has promised, which is never evicted.
@@ -133,13 +131,9 @@ class Convolution:
         """The scratch that such an input needs. It prepares the shape, so the answer holds from then on."""
         return max(executable.workspace_bytes for executable in self._promise(x_shape, dtype))
 
-    def _describe(
-        self, x: Spec, residual: Spec | None, out: Spec | None
-    ) -> tuple[ConvProblem, tuple[int, ...]]:
+    def _describe(self, x: Spec, residual: Spec | None, out: Spec | None) -> tuple[ConvProblem, tuple[int, ...]]:
         w, bias = self._specs["w"], self._specs.get("bias")
-        request = Request(
-            self._kind, x, w, self._output_padding, bias, residual, out, self._activation, self._options
-        )
+        request = Request(self._kind, x, w, self._output_padding, bias, residual, out, self._activation, self._options)
         problem, shape = describe(request, packed_weights=True)
         parameter_array(self._activation, problem.result_channels, problem.activation_dtype)
         return problem, shape
@@ -154,9 +148,7 @@ class Convolution:
             executable = self._promised.get((place.engine, problem))
             if executable is None:
                 place.refuse_if_capturing()
-            executable = executable or place.engine.executable(
-                problem, self._solver, self._handle.workspace_limit
-            )
+            executable = executable or place.engine.executable(problem, self._solver, self._handle.workspace_limit)
             call = call_of(problem, shape, executable, self._weights(place, problem, executable))
             remember(self._calls, key, call)
         return call
@@ -181,11 +173,7 @@ class Convolution:
         """A residual hardly changes the ranking, so it gets no search of its own unless it must."""
         engine, limit = self._home.engine, self._handle.workspace_limit
         same = candidates.stored_candidate(chosen.solver.name, chosen.config, problem, engine.device)
-        if (
-            same
-            and candidates.fits(same.plan, engine.device, limit)
-            and not engine.finder.stored(problem, limit)
-        ):
+        if same and candidates.fits(same.plan, engine.device, limit) and not engine.finder.stored(problem, limit):
             return same
         return engine.choice(problem, self._solver if same else None, limit).candidate
 

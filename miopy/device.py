@@ -60,8 +60,8 @@ class Device:
 
     @property
     def nominal_bandwidth(self) -> float:
-        return self.compute_units * (1e10 if self.is_cpu else 2e10)
+        return self.compute_units * (1e10 if self.is_cpu else 2.2e10)
 
     @property
     def launch_seconds(self) -> float:
-        return 1e-5 if self.is_cpu else 2e-6 if self.launcher == "cuda" else 4e-6
+        return 1e-5 if self.is_cpu else 1e-6 if self.launcher == "cuda" else 4e-6

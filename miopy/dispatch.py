@@ -31,9 +31,7 @@ _ARRAYS = (np.ndarray, cl_array.Array)
 
 def is_array(given: Any) -> bool:
     # PyTorch is heavy and optional; whoever holds a tensor has imported it.
-    return isinstance(given, _ARRAYS) or (
-        "torch" in sys.modules and isinstance(given, sys.modules["torch"].Tensor)
-    )
+    return isinstance(given, _ARRAYS) or ("torch" in sys.modules and isinstance(given, sys.modules["torch"].Tensor))
 
 
 def as_array(argument: str, given: Any) -> Array:
@@ -55,9 +53,7 @@ def workspace_size(workspace: Any) -> int:
     if isinstance(workspace, cl.MemoryObjectHolder):
         return workspace.size
     if not is_array(workspace):
-        raise BadParameterError(
-            f"workspace is {type(workspace).__name__}; it must be an array or a pyopencl buffer"
-        )
+        raise BadParameterError(f"workspace is {type(workspace).__name__}; it must be an array or a pyopencl buffer")
     return int(workspace.nbytes)
 
 

@@ -13,8 +13,7 @@ BYTES = ("int8", "uint8")
 INTEGERS = (*BYTES, "int16", "uint16", "int32", "uint32", "int64", "uint64")
 
 NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-    for name in (*FLOATS, *INTEGERS, "bool")
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*FLOATS, *INTEGERS, "bool")
 }
 
 UNIT_ROUNDOFF = {

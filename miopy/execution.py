@@ -20,9 +20,7 @@ _log = logging.getLogger("miopy")
 
 
 def invocation_of(launch: Launch, device: Device) -> Invocation:
-    return Invocation(
-        render(launch, device), launch.buffers, launch.groups, launch.group_size, sizes_argument(launch)
-    )
+    return Invocation(render(launch, device), launch.buffers, launch.groups, launch.group_size, sizes_argument(launch))
 
 
 class Compiler:

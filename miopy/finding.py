@@ -70,11 +70,7 @@ def tune(
     walk = STRATEGIES[arguments.choice("strategy", strategy, [*STRATEGIES])]
     seed = arguments.integer("seed", seed, 0)
     with engine.choosing:
-        name = (
-            None
-            if solver is None
-            else policy.forced(engine.finder, problem, solver, limit).candidate.solver.name
-        )
+        name = None if solver is None else policy.forced(engine.finder, problem, solver, limit).candidate.solver.name
         try:
             ranking = tuner.tune(
                 engine.finder, problem, limit, float(budget), walk, solver=name, seed=seed, progress=progress
@@ -107,9 +103,7 @@ def _limit(given: Any, handle: Handle) -> int:
 
 
 def _frozen(what: str) -> NotFoundError:
-    return NotFoundError(
-        f"{what} times kernels, which the frozen find mode forbids; use a handle in another mode"
-    )
+    return NotFoundError(f"{what} times kernels, which the frozen find mode forbids; use a handle in another mode")
 
 
 def _results(ranking: Ranking, handle: Handle) -> list[FindResult]:

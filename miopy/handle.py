@@ -96,9 +96,7 @@ class Handle:
             raise BadParameterError(f"queue is {queue!r}; it must be a pyopencl.CommandQueue")
         environment.note_opened()
         if device is not None and queue.device not in _devices(device):
-            raise BadParameterError(
-                f"device is {device!r}, but queue is on {queue.device.name}; give one of them"
-            )
+            raise BadParameterError(f"device is {device!r}, but queue is on {queue.device.name}; give one of them")
         return queue
 
     def _open(self, wanted: Any) -> cl.CommandQueue:
@@ -113,9 +111,7 @@ class Handle:
                 return cl.CommandQueue(runtime.context, device)
             except (cl.Error, DeviceError) as error:
                 failures.append(f"Passed over {device.name}: {str(error)[:300]}\n")
-        raise DeviceError(
-            f"miopy found no working OpenCL device.\n{''.join(failures)}{discovery.INSTALL_ADVICE}"
-        )
+        raise DeviceError(f"miopy found no working OpenCL device.\n{''.join(failures)}{discovery.INSTALL_ADVICE}")
 
     def _new_engine(self, runtime: Runtime) -> Engine:
         return Engine(runtime, self._database, self._binaries, self._stats, self._find_mode)
@@ -135,9 +131,7 @@ class Handle:
         if isinstance(array, cl_array.Array):
             key: Any = array.queue
             if key is None and array.context != self._own_place.stream.context:
-                raise BadParameterError(
-                    "the first array has no queue, nor the handle's context; use .with_queue()"
-                )
+                raise BadParameterError("the first array has no queue, nor the handle's context; use .with_queue()")
             if key is None or key == self._queue:
                 return self._own_place
         elif array.is_cpu:
@@ -160,7 +154,8 @@ class Handle:
             return TorchCpuPlace(self._host)
         from miopy.arrays.torch_cuda import TorchCudaPlace
 
-        return TorchCudaPlace(self._cuda_engine(key[0]), *key, self._to_host)
+        index, stream = key
+        return TorchCudaPlace(self._cuda_engine(index), index, stream, self._to_host)
 
     def _current_cuda_engine(self) -> Engine:
         if importlib.util.find_spec("torch") and importlib.util.find_spec("cuda"):
@@ -198,9 +193,7 @@ class Handle:
 
 def _cuda_stream_of(tensor: Any) -> tuple[int, int]:
     if not tensor.is_cuda:
-        raise BadParameterError(
-            f"the first array is a tensor on {tensor.device}; it must be on the CPU or on CUDA"
-        )
+        raise BadParameterError(f"the first array is a tensor on {tensor.device}; it must be on the CPU or on CUDA")
     if "miopy.arrays.torch_cuda" not in sys.modules and importlib.util.find_spec("cuda") is None:
         raise DeviceError("CUDA tensors need NVIDIA's Python bindings: pip install cuda-bindings")
     index = tensor.get_device()
@@ -221,9 +214,7 @@ def checked_limit(given: Any, default: int) -> int:
 def _configure_logging() -> None:
     level, logger = os.environ.get("MIOPY_LOG"), logging.getLogger("miopy")
     if level and not logger.handlers:
-        logger.setLevel(
-            arguments.choice("MIOPY_LOG", level, ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"))
-        )
+        logger.setLevel(arguments.choice("MIOPY_LOG", level, ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")))
         logger.addHandler(logging.StreamHandler(sys.stderr))
 
 

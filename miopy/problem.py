@@ -212,16 +212,12 @@ class ConvProblem(BaseModel):
         parts = {"x": self.x_shape, "w": self.w_shape, "stride": self.stride, "dilation": self.dilation}
         shown = {name: values for name, values in parts.items() if name in "xw" or max(values) > 1}
         words = [f"{name}={'x'.join(map(str, values))}" for name, values in shown.items()]
-        words += [f"padding={'x'.join(map(str, pairs))}"] * any(pairs) + [f"groups={self.groups}"] * (
-            self.groups > 1
-        )
+        words += [f"padding={'x'.join(map(str, pairs))}"] * any(pairs) + [f"groups={self.groups}"] * (self.groups > 1)
         return " ".join(words)
 
     def __str__(self) -> str:
         words = [self.direction, self.dtype, self.layout, self.geometry_text]
-        usual = {
-            name: field.default for name, field in ConvProblem.model_fields.items() if not field.is_required()
-        }
+        usual = {name: field.default for name, field in ConvProblem.model_fields.items() if not field.is_required()}
         usual |= {
             "w_dtype": self.dtype,
             "out_dtype": dtypes.result_of(self.dtype, self.w_dtype),
@@ -231,16 +227,12 @@ class ConvProblem(BaseModel):
         return " ".join(words + [name if value is True else f"{name}={value}" for name, value in unusual])
 
     def _padded_sizes(self) -> Shape:
-        return tuple(
-            size + sum(pair) for size, pair in zip(self.x_extents.spatial, self.padding, strict=True)
-        )
+        return tuple(size + sum(pair) for size, pair in zip(self.x_extents.spatial, self.padding, strict=True))
 
     def _check_channels(self) -> None:
         x, w = self.x_extents, self.w_extents
         if min(x.channels, *x.spatial) < 1 or min(self.w_shape) < 1:
-            raise BadParameterError(
-                f"x has shape {self.x_shape} and w {self.w_shape}; only the batch axis may be 0"
-            )
+            raise BadParameterError(f"x has shape {self.x_shape} and w {self.w_shape}; only the batch axis may be 0")
         if x.channels % self.groups or w.outer % self.groups:
             raise BadParameterError(
                 f"groups is {self.groups}; it must divide the {x.channels} input channels of x "
@@ -293,9 +285,7 @@ class ConvProblem(BaseModel):
                 f"activation is {self.activation} with out_dtype {self.out_dtype}; on integers, anything but "
                 "relu and clip needs a float out_dtype such as float32"
             )
-        if self.result in ("w", "b") and (
-            self.bias or self.residual or self.activation or self.packed_weights
-        ):
+        if self.result in ("w", "b") and (self.bias or self.residual or self.activation or self.packed_weights):
             raise BadParameterError(
                 f"direction is {self.direction}; bias, residual, activation and packed_weights need forward "
                 "or backward_data"

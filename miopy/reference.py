@@ -39,8 +39,7 @@ def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | No
         "y": (y.outer, groups, filters, math.prod(y.spatial)),
     }
     flat = {
-        name: given[name].reshape(shape) if name in given else np.zeros(shape, wide)
-        for name, shape in shapes.items()
+        name: given[name].reshape(shape) if name in given else np.zeros(shape, wide) for name, shape in shapes.items()
     }
     flat["x"] = np.pad(flat["x"], [(0, 0)] * 3 + [(0, 1)])
     outputs = np.arange(shapes["y"][-1])
@@ -50,7 +49,8 @@ def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | No
             if problem.direction == "forward":
                 flat["y"] += flat["w"][..., tap] @ flat["x"][..., cells]
             elif problem.direction == "backward_data":
-                np.add.at(flat["x"], (..., cells), flat["w"][..., tap].swapaxes(1, 2) @ flat["y"])
+                everywhere: Any = (..., cells)
+                np.add.at(flat["x"], everywhere, flat["w"][..., tap].swapaxes(1, 2) @ flat["y"])
             else:
                 flat["w"][..., tap] = (flat["y"] @ flat["x"][..., cells].swapaxes(2, 3)).sum(axis=0)
     flat["x"] = flat["x"][..., :-1]

@@ -55,7 +55,7 @@ def describe(request: Request, packed_weights: bool = False) -> tuple[ConvProble
     kind, options = request.kind, Options(*request.options)
     names, second = _ARGUMENTS[kind], request.second or request.first
     first_shape, second_shape = tuple(request.first[0]), tuple(second[0])
-    settings = options._asdict() | {
+    settings: dict[str, Any] = options._asdict() | {
         "direction": "backward_data" if kind == "transpose" else kind,
         "dtype": dtypes.dtype_name(f"the type of {names[0]}", request.first[1]),
         "w_dtype": dtypes.dtype_name(f"the type of {names[1]}", second[1]),
@@ -99,9 +99,7 @@ def smallest_input(kind: str, w: Spec, raw_options: tuple[Any, ...]) -> Spec:
     cells = spans(filters.spatial, arguments.per_axis("dilation", options.dilation, rank, 1))
     sizes = tuple(max(span, 1) + sum(pair) for span, pair in zip(cells, pairs, strict=True))
     channels = (
-        filters.outer
-        if kind == "transpose"
-        else filters.channels * arguments.integer("groups", options.groups, 1)
+        filters.outer if kind == "transpose" else filters.channels * arguments.integer("groups", options.groups, 1)
     )
     # Integer weights may yet meet a float input, which allows the most.
     dtype = "int8" if layout == layouts.QUADS else "float32"
@@ -150,9 +148,7 @@ def _transposed_geometry(axes: _Axes, output_padding: Any, options: Options) -> 
     padding = options.padding
     if isinstance(padding, str):
         padding = arguments.choice("padding (if not numbers)", padding, ("same", "valid"))
-    limits = (
-        (1,) * rank if isinstance(padding, str) and padding == "same" else tuple(map(max, stride, dilation))
-    )
+    limits = (1,) * rank if isinstance(padding, str) and padding == "same" else tuple(map(max, stride, dilation))
     if any(cells >= limit for cells, limit in zip(extra, limits, strict=True)):
         raise BadParameterError(
             f"output_padding is {output_padding!r}; it must be below {limits}: below the stride or the dilation, "
@@ -184,9 +180,7 @@ def _bias_geometry(shape: Shape, layout: Any) -> dict[str, Any]:
     if len(shape) == 2:
         shape = (*shape, 1)
     if not 3 <= len(shape) <= 5:
-        raise BadParameterError(
-            f"dy has shape {shape}; it needs a batch axis, channels and up to 3 spatial axes"
-        )
+        raise BadParameterError(f"dy has shape {shape}; it needs a batch axis, channels and up to 3 spatial axes")
     layout, weight_layout = layouts.resolve(layout, None, len(shape) - 2)
     channels = layouts.extents_of(shape, layouts.output_layout(layout)).channels
     w_shape = layouts.shape_of(Extents(channels, 1, (1,) * (len(shape) - 2)), weight_layout)

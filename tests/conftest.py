@@ -48,9 +48,7 @@ def as_gpu(handle):
     """A handle that runs the portable GPU kernels, on whatever device there is."""
     if not handle.device.is_cpu:
         return handle
-    return disguised(
-        miopy.Handle(find_mode="fast"), **_AS_GPU, local_bytes=min(handle.device.local_bytes, 49152)
-    )
+    return disguised(miopy.Handle(find_mode="fast"), **_AS_GPU, local_bytes=min(handle.device.local_bytes, 49152))
 
 
 @pytest.fixture(scope="session")

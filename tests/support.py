@@ -46,10 +46,7 @@ def random_array(shape, dtype="float32", seed=0):
 
 def random_tensors(problem):
     names = (*problem.operands, *["bias"] * problem.bias, *["residual"] * problem.residual)
-    return {
-        name: random_array(problem.shape_of(name), problem.dtype_of(name), seed)
-        for seed, name in enumerate(names)
-    }
+    return {name: random_array(problem.shape_of(name), problem.dtype_of(name), seed) for seed, name in enumerate(names)}
 
 
 def activation_of(problem):
@@ -109,9 +106,7 @@ def assert_within_bound(problem, tensors, result, traits=None, label=""):
     relative += {None: 0, "tf32": 2.0**-10, "bf16": 2.0**-7}[traits.reduced_precision]
     bound = 2 * relative * magnitude + 16 * roundoff[problem.activation_dtype] * bool(problem.activation)
     if problem.out_dtype in dtypes.FLOATS:
-        bound += roundoff[problem.out_dtype] * np.abs(expected) + (
-            6e-8 if problem.out_dtype == "float16" else 0
-        )
+        bound += roundoff[problem.out_dtype] * np.abs(expected) + (6e-8 if problem.out_dtype == "float16" else 0)
         rounded = dtypes.convert(expected, problem.out_dtype).astype(np.float64)
         expected = np.where(np.isinf(rounded), rounded, expected)
     else:

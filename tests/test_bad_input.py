@@ -141,9 +141,7 @@ def test_float64_on_a_device_without_it():
 
 
 def test_problems_have_one_spelling_and_are_frozen():
-    problem = miopy.ConvProblem(
-        x_shape=list(X.shape), w_shape=W.shape, padding="same", dtype=np.float32, layout="nchw"
-    )
+    problem = miopy.ConvProblem(x_shape=list(X.shape), w_shape=W.shape, padding="same", dtype=np.float32, layout="nchw")
     same = miopy.ConvProblem(x_shape=X.shape, w_shape=W.shape, padding=[(1, 1), 1], activation="identity")
     assert len({problem, same, pickle.loads(pickle.dumps(same))}) == 1
     assert miopy.ConvProblem.model_validate_json(problem.model_dump_json()) == problem

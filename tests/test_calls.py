@@ -35,9 +35,7 @@ def test_the_default_handle_finds_and_convolves():
 
 @given(generator=generators)
 def test_any_problem_through_its_public_call(handle, generator):
-    problem = random_problem(
-        generator, lambda problem: handle.device.has_float64 or "float64" not in str(problem)
-    )
+    problem = random_problem(generator, lambda problem: handle.device.has_float64 or "float64" not in str(problem))
     tensors = random_tensors(problem)
     assert_within_bound(problem, tensors, call(problem, tensors, handle))
 
@@ -51,22 +49,14 @@ def test_axes_that_may_be_left_out(forward, handle):
     close(forward(X[0].transpose(1, 2, 0), W.transpose(0, 2, 3, 1), layout="nhwc"), Y[0].transpose(1, 2, 0))
     image, kernel = X[0, 0], W[0, 0]
     close(forward(image, kernel), forward(image[None, None], kernel[None, None])[0, 0])
-    assert (
-        miopy.convolution_backward_data(Y[0].astype(np.float32), W, X.shape[1:], handle=handle).shape
-        == X.shape[1:]
-    )
-    assert miopy.convolution_backward_weights(
-        np.ones((5, 4), np.float32), image, (3, 3), handle=handle
-    ).shape == (3, 3)
+    assert miopy.convolution_backward_data(Y[0].astype(np.float32), W, X.shape[1:], handle=handle).shape == X.shape[1:]
+    assert miopy.convolution_backward_weights(np.ones((5, 4), np.float32), image, (3, 3), handle=handle).shape == (3, 3)
 
 
 def test_empty_batch(forward, handle):
     assert forward(X[:0], W).shape == (0, 6, 5, 4)
     dy = np.empty((0, 6, 5, 4), np.float32)
-    assert (
-        miopy.convolution_backward_weights(dy, X[:0], W.shape, handle=handle).tolist()
-        == np.zeros(W.shape).tolist()
-    )
+    assert miopy.convolution_backward_weights(dy, X[:0], W.shape, handle=handle).tolist() == np.zeros(W.shape).tolist()
     assert miopy.convolution_backward_bias(dy, handle=handle).tolist() == [0] * 6
 
 
@@ -131,10 +121,7 @@ def test_same_padding_puts_the_odd_cell_after(forward):
     ],
 )
 def test_padding_modes(forward, mode, padded):
-    assert (
-        forward(np.float32([1, 2, 3]), np.float32([1]), padding=[(2, 1)], padding_mode=mode).tolist()
-        == padded
-    )
+    assert forward(np.float32([1, 2, 3]), np.float32([1]), padding=[(2, 1)], padding_mode=mode).tolist() == padded
 
 
 @pytest.mark.parametrize(
@@ -152,9 +139,7 @@ def test_padding_modes(forward, mode, padded):
     ],
 )
 def test_result_types(forward, first, second, result):
-    y = forward(
-        np.array([[[1, 0, 1]]], dtypes.NUMPY[first]), np.array([[[2, 3]]], dtypes.NUMPY[second]), [10.0]
-    )
+    y = forward(np.array([[[1, 0, 1]]], dtypes.NUMPY[first]), np.array([[[2, 3]]], dtypes.NUMPY[second]), [10.0])
     assert y.dtype == dtypes.NUMPY[result]
     assert y.astype(float).tolist() == [[[12, 13]]]
 
@@ -191,9 +176,7 @@ def test_transpose_agrees_with_pytorch(handle, options):
     w = random_array((4, 3, 3, 2), seed=1)
     bias = random_array(3 * options.get("groups", 1), seed=2)
     expected = torch.nn.functional.conv_transpose2d(*map(torch.from_numpy, (X, w, bias)), **options).relu()
-    close(
-        miopy.convolution_transpose(X, w, bias, activation="relu", handle=handle, **options), expected.numpy()
-    )
+    close(miopy.convolution_transpose(X, w, bias, activation="relu", handle=handle, **options), expected.numpy())
 
 
 def test_transpose_with_same_padding_multiplies_the_size(handle):
@@ -261,9 +244,7 @@ def test_a_warm_call_validates_renders_and_reads_nothing(forward, monkeypatch):
 
 def test_threads_share_a_handle(forward):
     def work(scale):
-        return all(
-            np.allclose(forward(X * scale, W, solver="Im2ColGemm"), Y * scale, atol=1e-3) for _ in range(30)
-        )
+        return all(np.allclose(forward(X * scale, W, solver="Im2ColGemm"), Y * scale, atol=1e-3) for _ in range(30))
 
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(work, range(1, 7)))

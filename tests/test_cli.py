@@ -53,9 +53,7 @@ def test_bench(miopy_command, tmp_path, options):
     (row,) = report["layers"]
     assert (report["verified"], row["wrong"], row["count"], row["problem"]["x_shape"][0]) == (True, {}, 4, 2)
     peers = [ms for name, ms in row["ms"].items() if not name.startswith("miopy")]
-    assert report["total"]["ratio"] == (
-        pytest.approx(4 * min(peers) / report["total"]["miopy_ms"]) if peers else None
-    )
+    assert report["total"]["ratio"] == (pytest.approx(4 * min(peers) / report["total"]["miopy_ms"]) if peers else None)
     assert 0 < report["total"]["share_of_roofline"] < 1
 
 

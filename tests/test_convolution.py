@@ -20,9 +20,7 @@ def expected(x, bias=0):
 
 def test_it_copies_its_weights(handle):
     w, bias = W.copy(), np.arange(8.0)
-    layer = miopy.Convolution(
-        w, bias, activation=miopy.Activation("leaky_relu", slope=0.5), handle=handle, **OPTIONS
-    )
+    layer = miopy.Convolution(w, bias, activation=miopy.Activation("leaky_relu", slope=0.5), handle=handle, **OPTIONS)
     w[...] = bias[...] = np.nan
     sums = expected(X, np.arange(8))
     np.testing.assert_allclose(layer(X), np.where(sums > 0, sums, sums / 2), atol=1e-4)
@@ -63,9 +61,7 @@ def test_its_problem_is_the_one_that_tuning_must_be_given(fresh):
 
 
 def test_layers_share_one_workspace(handle):
-    layers = [
-        miopy.Convolution(W * scale, solver="Im2ColGemm", handle=handle, **OPTIONS) for scale in (1, 0.1)
-    ]
+    layers = [miopy.Convolution(W * scale, solver="Im2ColGemm", handle=handle, **OPTIONS) for scale in (1, 0.1)]
     nbytes = max(layer.workspace_bytes(X.shape) for layer in layers)
     workspace = cl_array.to_device(handle.queue, np.full(nbytes, 255, np.uint8))
     y = cl_array.to_device(handle.queue, X)

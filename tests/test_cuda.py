@@ -10,9 +10,7 @@ from support import assert_within_bound, call, make_problem, random_tensors
 import miopy
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available(), reason="needs an NVIDIA GPU and a CUDA build of PyTorch"
-)
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU and a CUDA build of PyTorch")
 
 
 def on_cuda(tensors):
@@ -65,9 +63,7 @@ def test_a_chain_of_layers_on_a_side_stream_and_in_a_graph(handle):
         "activation": miopy.Activation("leaky_relu", slope=0.5),
         "handle": handle,
     }
-    layers = [
-        miopy.Convolution(w, solver=solver, **options) for w, solver in zip(weights, solvers, strict=True)
-    ]
+    layers = [miopy.Convolution(w, solver=solver, **options) for w, solver in zip(weights, solvers, strict=True)]
     x = torch.randn(4, 20, 20, 64, device="cuda").half()
 
     def ours():
@@ -79,9 +75,7 @@ def test_a_chain_of_layers_on_a_side_stream_and_in_a_graph(handle):
     def theirs():
         y = x.permute(0, 3, 1, 2)
         for w in weights:
-            y = torch.nn.functional.leaky_relu(
-                torch.nn.functional.conv2d(y, w.permute(0, 3, 1, 2), padding=1), 0.5
-            )
+            y = torch.nn.functional.leaky_relu(torch.nn.functional.conv2d(y, w.permute(0, 3, 1, 2), padding=1), 0.5)
         return y.permute(0, 2, 3, 1)
 
     ours()

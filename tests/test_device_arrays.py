@@ -37,9 +37,7 @@ def test_arrays_of_another_context(handle):
     queue = cl.CommandQueue(context)
     close(miopy.convolution_forward(cl_array.to_device(queue, X), W, handle=handle), Y)
     with pytest.raises(miopy.BadParameterError, match="another OpenCL context"):
-        miopy.convolution_forward(
-            cl_array.to_device(queue, X), cl_array.to_device(handle.queue, W), handle=handle
-        )
+        miopy.convolution_forward(cl_array.to_device(queue, X), cl_array.to_device(handle.queue, W), handle=handle)
 
 
 def test_a_handle_on_the_callers_queue(queue):
@@ -103,6 +101,9 @@ def test_cast_on_the_device_matches_the_host(handle, queue, dtype):
 
 
 def test_empty_batch(handle, queue):
-    assert miopy.convolution_forward(
-        cl_array.empty(queue, (0, 4, 7, 6), np.float32), W, handle=handle
-    ).shape == (0, 6, 5, 4)
+    assert miopy.convolution_forward(cl_array.empty(queue, (0, 4, 7, 6), np.float32), W, handle=handle).shape == (
+        0,
+        6,
+        5,
+        4,
+    )

@@ -117,9 +117,7 @@ def test_tune_stores_configs_that_later_calls_use(handles, strategy, tmp_path):
     assert handle.stats.benchmarks > found
     (record,) = (json.loads(path.read_text()) for path in tmp_path.glob("perf-db/*/*/ImplicitGemm-*.json"))
     assert record["trials"] > 1
-    assert record["best"]["config"] == next(
-        result.config for result in results if result.solver == "ImplicitGemm"
-    )
+    assert record["best"]["config"] == next(result.config for result in results if result.solver == "ImplicitGemm")
 
     later, tensors = handles(), random_tensors(SMALL)
     assert_within_bound(SMALL, tensors, call(SMALL, tensors, later))

@@ -10,9 +10,7 @@ def test_2_to_the_31_elements(handle):
     shape = (1, 32, 512, 512, 256)
     if handle.device.max_buffer_bytes < 2**31 or handle.device.memory_bytes < 2**33:
         with pytest.raises(miopy.DeviceLimitError, match="limit"):
-            miopy.convolution_forward(
-                np.broadcast_to(np.float32(0), shape), np.ones((1, 32, 1, 1, 1)), handle=handle
-            )
+            miopy.convolution_forward(np.broadcast_to(np.float32(0), shape), np.ones((1, 32, 1, 1, 1)), handle=handle)
         return
     x = np.zeros(shape, np.int8)  # Untouched pages take no memory.
     x[0, 0, 0, 0, 0], x[0, 16, 0, 0, 0], x[0, 31, 511, 511, 255] = 1, 2, 3

@@ -41,9 +41,7 @@ def test_one_channel_in_either_layout(every_solver):
     x, w = random_array((2, 1, 9, 8)), random_array((4, 1, 3, 3), seed=1)
     problem = make_problem(x.shape, w.shape)
     hwio = np.ascontiguousarray(w.transpose(2, 3, 1, 0))
-    for name, y in every_solver(
-        make_problem(x.shape, w.shape, True, weights=2), x=x.reshape(2, 9, 8, 1), w=hwio
-    ):
+    for name, y in every_solver(make_problem(x.shape, w.shape, True, weights=2), x=x.reshape(2, 9, 8, 1), w=hwio):
         assert_within_bound(problem, {"x": x, "w": w}, y.transpose(0, 3, 1, 2), label=name)
 
 
@@ -51,9 +49,7 @@ def test_one_channel_in_either_layout(every_solver):
 def test_nan_reaches_only_the_outputs_that_read_it(every_solver, dtype):
     x, w = random_array((16, 1, 12), dtype), random_array((1, 1, 3), dtype, seed=1)
     x[3, 0, 8:] = np.nan
-    for name, y in every_solver(
-        make_problem(x.shape, w.shape, padding=[(2, 0)], math="strict", dtype=dtype), x=x, w=w
-    ):
+    for name, y in every_solver(make_problem(x.shape, w.shape, padding=[(2, 0)], math="strict", dtype=dtype), x=x, w=w):
         np.testing.assert_array_equal(np.isnan(y), np.isnan(x), err_msg=name)
 
 
@@ -73,9 +69,7 @@ def test_bfloat16_gradient_sums_in_float32(every_solver):
     problem = make_problem(
         (1, 1, 80, 80), (2, 1, 3, 3), stride=2, padding=1, dtype="bfloat16", direction="backward_weights"
     )
-    for name, dw in every_solver(
-        problem, x=np.ones(problem.x_shape, BFLOAT16), y=np.ones(problem.y_shape, BFLOAT16)
-    ):
+    for name, dw in every_solver(problem, x=np.ones(problem.x_shape, BFLOAT16), y=np.ones(problem.y_shape, BFLOAT16)):
         assert dw[:, 0, 1, 1].tolist() == [1600, 1600], name
 
 
@@ -89,9 +83,7 @@ def test_float16_overflows_to_infinity(every_solver):
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW4"])
 def test_int8_sums_are_exact_past_2_to_the_24(every_solver, layout):
-    problem = make_problem(
-        (1, 6656, 3, 3), (3, 6656, 1, 1), layout=layout, weights=int(layout == "NHWC"), dtype="int8"
-    )
+    problem = make_problem((1, 6656, 3, 3), (3, 6656, 1, 1), layout=layout, weights=int(layout == "NHWC"), dtype="int8")
     x, w = np.full(problem.x_shape, 127, np.int8), np.full(problem.w_shape, 127, np.int8)
     w.reshape(3, -1)[:, 0] = 126
     for name, y in every_solver(problem, x=x, w=w):

@@ -29,9 +29,7 @@ def test_a_second_process_neither_benchmarks_nor_compiles(tmp_path):
 
 
 def test_without_miopy_home_platformdirs_decides(tmp_path):
-    stats_of(
-        python(CONVOLVE, MIOPY_HOME="", XDG_DATA_HOME=tmp_path / "data", XDG_CACHE_HOME=tmp_path / "cache")
-    )
+    stats_of(python(CONVOLVE, MIOPY_HOME="", XDG_DATA_HOME=tmp_path / "data", XDG_CACHE_HOME=tmp_path / "cache"))
     assert list(tmp_path.glob("data/miopy/find-db/*/*/*.json"))
     assert list(tmp_path.glob("cache/miopy/kernels/*.bin"))
 

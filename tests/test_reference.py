@@ -29,8 +29,7 @@ def test_every_direction_agrees_with_pytorch(generator):
     problem = random_problem(generator, types=("float64",), bias=False, residual=False, activation=None)
     arrays = {name: np.random.default_rng(0).standard_normal(problem.shape_of(name)) for name in "xwy"}
     x, w, dy = (
-        torch.tensor(reference.channels_first(problem, name, arrays[name]), requires_grad=True)
-        for name in "xwy"
+        torch.tensor(reference.channels_first(problem, name, arrays[name]), requires_grad=True) for name in "xwy"
     )
     y = torch_forward(torch, problem, x, w)
     expected = dict(zip("yxw", (y, *torch.autograd.grad(y, (x, w), dy)), strict=True))[problem.result]
@@ -54,9 +53,7 @@ def test_every_direction_agrees_with_pytorch(generator):
 )
 def test_epilogue_agrees_with_pytorch(name, theirs):
     torch = pytest.importorskip("torch")
-    problem = make_problem(
-        (2, 3, 6, 5), (4, 3, 2, 2), dtype="float64", bias=True, residual=True, activation=name
-    )
+    problem = make_problem((2, 3, 6, 5), (4, 3, 2, 2), dtype="float64", bias=True, residual=True, activation=name)
     arrays = random_tensors(problem)
     x, w, bias, residual = (torch.tensor(arrays[key]) for key in ("x", "w", "bias", "residual"))
     expected = getattr(torch.nn.functional, theirs)(torch.nn.functional.conv2d(x, w, bias) + residual)
@@ -67,9 +64,7 @@ def test_quads_are_channels_in_fours():
     problem = make_problem((2, 8, 4, 5), (3, 8, 2, 2), layout="NCHW4", dtype="int8")
     tensors = random_tensors(problem)
     plain = np.stack([tensors["x"][:, channel // 4, :, :, channel % 4] for channel in range(8)], axis=1)
-    expected = reference.convolve(
-        make_problem(plain.shape, problem.w_shape, dtype="int8"), tensors | {"x": plain}
-    )
+    expected = reference.convolve(make_problem(plain.shape, problem.w_shape, dtype="int8"), tensors | {"x": plain})
     assert layouts.output_layout(problem.layout) == "NCHW"
     np.testing.assert_array_equal(reference.convolve(problem, tensors), expected)
 
@@ -77,12 +72,8 @@ def test_quads_are_channels_in_fours():
 @settings(max_examples=60)
 @given(generator=generators)
 def test_sampled_reference_agrees_with_the_whole(generator):
-    problem = random_problem(
-        generator, directions=("forward", "backward_data", "backward_weights", "backward_bias")
-    )
+    problem = random_problem(generator, directions=("forward", "backward_data", "backward_weights", "backward_bias"))
     tensors, activation = random_tensors(problem), activation_of(problem)
     whole = reference.convolve(problem, tensors, activation).reshape(-1)
     places = np.array([generator.randrange(whole.size) for _ in range(8)])
-    np.testing.assert_allclose(
-        reference_at(problem, tensors, places, activation), whole[places], rtol=1e-9, atol=1e-9
-    )
+    np.testing.assert_allclose(reference_at(problem, tensors, places, activation), whole[places], rtol=1e-9, atol=1e-9)

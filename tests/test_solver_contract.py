@@ -76,9 +76,7 @@ def test_random_problems_and_configs_on_tensor_cores(as_hopper, name, generator)
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
 def test_deep_pipelines_of_whole_vectors(as_hopper, name, direction):
     """Random problems rarely have the aligned channels that real layers have."""
-    problem = make_problem(
-        (2, 64, 10, 10), (128, 64, 3, 3), True, padding=1, dtype="float16", direction=direction
-    )
+    problem = make_problem((2, 64, 10, 10), (128, 64, 3, 3), True, padding=1, dtype="float16", direction=direction)
     solver = registry.solvers()[name]
     if reason := registry.refusal(solver, problem, as_hopper.device):
         pytest.skip(reason)
@@ -103,9 +101,7 @@ def test_defaults_for_other_vector_widths(handle, vector_width, channels_last):
 @pytest.mark.parametrize(("name", "taps"), [("Im2ColGemm", 3), ("SubUpSample", 1)])
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 def test_work_in_many_chunks(target, name, taps, direction, channels_last):
-    problem = make_problem(
-        (3, 24, 19, 21), (10, 24, taps, taps), channels_last, stride=2, direction=direction
-    )
+    problem = make_problem((3, 24, 19, 21), (10, 24, taps, taps), channels_last, stride=2, direction=direction)
     solver = registry.solvers()[name]
     space = solver.space(problem, target.device)
     least = {key: space.choices[key][0] for key in ("chunk_kib", "images") if key in space.choices}
@@ -117,13 +113,9 @@ def test_work_in_many_chunks(target, name, taps, direction, channels_last):
 @pytest.mark.parametrize("staging", [0, 1, 2])
 @pytest.mark.parametrize("name", ["Im2ColGemm", "DirectTiled"])
 def test_each_local_memory_strategy(as_gpu, name, staging):
-    problem = make_problem(
-        (2, 3, 23, 37), (5, 3, 3, 4), padding=(1, 2), stride=(2, 1), padding_mode="reflect"
-    )
+    problem = make_problem((2, 3, 23, 37), (5, 3, 3, 4), padding=(1, 2), stride=(2, 1), padding_mode="reflect")
     solver = registry.solvers()[name]
-    check_solver(
-        as_gpu, problem, solver, miopy.Config(solver.default_config(problem, as_gpu.device), staging=staging)
-    )
+    check_solver(as_gpu, problem, solver, miopy.Config(solver.default_config(problem, as_gpu.device), staging=staging))
 
 
 @pytest.mark.parametrize("name", PORTABLE)

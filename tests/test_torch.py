@@ -24,9 +24,7 @@ def assert_same_with_gradients(name, tensors, **options):
     ours, theirs = (getattr(module, name)(*tensors, **options) for module in (miopy.torch, F))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     dy = torch.randn_like(theirs)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, tensors, dy) for y in (ours, theirs)), rtol=1e-4, atol=1e-4
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(y, tensors, dy) for y in (ours, theirs)), rtol=1e-4, atol=1e-4)
     return ours
 
 

@@ -52,10 +52,7 @@ class HostPlace(Place):
             return result if out is None else out
 
         # The list keeps copies alive for as long as a kernel may read them.
-        inputs = [
-            (name, dense(array, call.accumulator if name == "bias" else None))
-            for name, array in arrays.items()
-        ]
+        inputs = [(name, dense(array, call.accumulator if name == "bias" else None)) for name, array in arrays.items()]
         for name, array in inputs:
             buffers[name] = self._buffer(array)
         if in_residual and result is out:

@@ -55,9 +55,7 @@ class OpenCLPlace(Place):
                     self._await(written)
             call.executable.run(stream, buffers, scratch)
             if out is not None and result is not out:
-                self.copy(
-                    out.shape, result.base_data, _view("source", result), out.base_data, _view("target", out)
-                )
+                self.copy(out.shape, result.base_data, _view("source", result), out.base_data, _view("target", out))
                 result = out
             # The last command waited for all the earlier events, so it stands for them. Views share this list.
             for written in (result, workspace):
@@ -140,13 +138,12 @@ class OpenCLPlace(Place):
                 raise overlap_error("out", name)
 
     def _workspace(self, workspace: Array, arrays: Arrays, out: Array | None) -> Workspace | None:
+        buffer: Buffer
         if isinstance(workspace, cl.MemoryObjectHolder):
             buffer, nbytes = workspace, workspace.size
         elif isinstance(workspace, cl_array.Array):
             if not _is_dense(workspace):
-                raise BadParameterError(
-                    "workspace is a strided or offset view; it must be a whole contiguous array"
-                )
+                raise BadParameterError("workspace is a strided or offset view; it must be a whole contiguous array")
             for name, array in (*arrays.items(), ("out", out)):
                 if _overlap(workspace, array):
                     raise overlap_error("workspace", name)
@@ -167,16 +164,9 @@ def _view(buffer: str, array: Array) -> StridedView:
 
 
 def _overlap(first: Array, second: Array) -> bool:
-    if (
-        not isinstance(second, cl_array.Array)
-        or first.base_data is None
-        or first.base_data != second.base_data
-    ):
+    if not isinstance(second, cl_array.Array) or first.base_data is None or first.base_data != second.base_data:
         return False
-    ranges = (
-        byte_range(array.shape, array.strides, array.offset, array.dtype.itemsize)
-        for array in (first, second)
-    )
+    ranges = (byte_range(array.shape, array.strides, array.offset, array.dtype.itemsize) for array in (first, second))
     return ranges_meet(*ranges)
 
 

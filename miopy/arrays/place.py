@@ -56,33 +56,23 @@ class Place(ABC):
     def refuse_if_capturing(self) -> None:  # noqa: B027  (Only CUDA streams capture.)
         """Called before any work that a graph could not record."""
 
-    def copy(
-        self, shape: Shape, source: Buffer, reading: StridedView, target: Buffer, writing: StridedView
-    ) -> None:
+    def copy(self, shape: Shape, source: Buffer, reading: StridedView, target: Buffer, writing: StridedView) -> None:
         """Queues a converting copy between views of the buffers "source" and "target"."""
         key: Hashable = (shape, reading, writing)
-        executable = self.engine.utility(
-            key, lambda: copy_launch(shape, reading, writing, self.engine.device)
-        )
+        executable = self.engine.utility(key, lambda: copy_launch(shape, reading, writing, self.engine.device))
         with self.stream.lock:
             executable.run(self.stream, {"source": source, "target": target})
 
 
 def overlap_error(argument: str, other: str) -> BadParameterError:
-    allowed = (
-        "; it may be the residual itself, but must be apart from every other array"
-        if argument == "out"
-        else ""
-    )
+    allowed = "; it may be the residual itself, but must be apart from every other array" if argument == "out" else ""
     return BadParameterError(
         f"{argument} overlaps {'dy' if other == 'y' else other} in memory{allowed or '; it must be apart from it'}"
     )
 
 
 def kind_error(argument: str, given: Array, wanted: str) -> BadParameterError:
-    return BadParameterError(
-        f"{argument} is {type(given).__name__}; with this first array it must be {wanted}"
-    )
+    return BadParameterError(f"{argument} is {type(given).__name__}; with this first array it must be {wanted}")
 
 
 def byte_range(shape: Shape, strides: Shape, offset: int, itemsize: int) -> tuple[int, int]:
@@ -90,9 +80,7 @@ def byte_range(shape: Shape, strides: Shape, offset: int, itemsize: int) -> tupl
     if 0 in shape:
         return 0, 0
     reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    return offset + sum(min(reach, 0) for reach in reaches), offset + sum(
-        max(reach, 0) for reach in reaches
-    ) + itemsize
+    return offset + sum(min(reach, 0) for reach in reaches), offset + sum(max(reach, 0) for reach in reaches) + itemsize
 
 
 def ranges_meet(first: tuple[int, int], second: tuple[int, int]) -> bool:
@@ -103,6 +91,4 @@ def refuse_repeats(out: Array, strides: Shape) -> None:
     if 0 not in out.shape and any(
         stride == 0 and extent > 1 for extent, stride in zip(out.shape, strides, strict=True)
     ):
-        raise BadParameterError(
-            f"out has strides {strides}, so its elements share memory; it must not be broadcast"
-        )
+        raise BadParameterError(f"out has strides {strides}, so its elements share memory; it must not be broadcast")

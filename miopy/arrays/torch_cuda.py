@@ -72,9 +72,7 @@ class TorchCudaPlace(Place):
     def cast(self, array: Array, dtype: str) -> Array:
         result = torch.empty(array.shape, dtype=_TORCH_TYPES[dtypes.NUMPY[dtype]], device=self._device)
         if result.numel():
-            reading = StridedView.in_elements(
-                "source", dtypes.dtype_name("array", array.dtype), array.stride()
-            )
+            reading = StridedView.in_elements("source", dtypes.dtype_name("array", array.dtype), array.stride())
             shape = tuple(array.shape)
             self.copy(shape, array, reading, result, StridedView.dense("target", dtype, shape))
         return result
@@ -87,9 +85,7 @@ class TorchCudaPlace(Place):
             self.refuse_if_capturing()
             return self.stream.upload(host.dense(self._fetch(array), dtype))
         if array.device != self._device:
-            raise BadParameterError(
-                f"{name} is on {array.device}; it must be on {self._device}, like the first array"
-            )
+            raise BadParameterError(f"{name} is on {array.device}; it must be on {self._device}, like the first array")
         if dtype is not None and array.dtype != (wanted := _TORCH_TYPES[dtypes.NUMPY[dtype]]):
             array = array.to(wanted) if wanted.is_floating_point else self.cast(array, dtype)
         return array if _is_dense(array) else array.clone(memory_format=torch.contiguous_format)

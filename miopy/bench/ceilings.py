@@ -45,9 +45,7 @@ def measure(engine: Engine) -> Ceilings:
         seconds=0,
     )
     copy = replace(copy, source='{% include "ceilings.cl" %}')
-    arithmetic = replace(
-        copy, kernel="multiply_adds", groups=device.compute_units * (64 if device.is_cpu else 16)
-    )
+    arithmetic = replace(copy, kernel="multiply_adds", groups=device.compute_units * (64 if device.is_cpu else 16))
 
     def seconds(launch: Launch) -> float:
         executable = Executable(Plan((launch,)), engine.compiler)

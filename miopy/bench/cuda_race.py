@@ -50,9 +50,7 @@ def on_cuda(data: TrialData, handle: Handle, race: Race) -> None:
     changing = tensors[problem.operands[0]]
     real = changing.clone()
     changing.copy_(real.flatten().roll(1).view_as(real))
-    with torch.backends.cudnn.flags(
-        enabled=True, benchmark=True, allow_tf32=problem.math in ("tf32", "bf16")
-    ):
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=problem.math in ("tf32", "bf16")):
         entrants = [Entrant(OURS, our_call(problem, tensors, data.activation, handle), as_numpy)]
         entrants += torch_peers.entrants(problem, tensors)
         graphs = {entrant.name: Graph(entrant.run) for entrant in entrants}

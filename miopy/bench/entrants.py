@@ -37,11 +37,8 @@ def our_call(
         "weight_layout",
         "out_dtype",
     )
-    options = (
-        {name: getattr(problem, name) for name in (*shared, "math", "deterministic")}
-        | {"handle": handle}
-        | more
-    )
+    options: dict[str, Any] = {name: getattr(problem, name) for name in (*shared, "math", "deterministic")}
+    options |= {"handle": handle, **more}
     first, second = arrays[problem.operands[0]], arrays[problem.operands[-1]]
     bias, residual = arrays.get("bias"), arrays.get("residual")
     if problem.direction == "backward_bias":
@@ -52,13 +49,9 @@ def our_call(
     if transposed and not (problem.bias or problem.residual or problem.activation or problem.packed_weights):
         return lambda: calls.convolution_backward_data(first, second, problem.x_shape, **options)
     if transposed:
-        padded = (
-            size + sum(pair) for size, pair in zip(problem.x_extents.spatial, problem.padding, strict=True)
-        )
+        padded = (size + sum(pair) for size, pair in zip(problem.x_extents.spatial, problem.padding, strict=True))
         axes = zip(padded, problem.w_extents.spatial, problem.dilation, problem.stride, strict=True)
-        options["output_padding"] = tuple(
-            (size - (taps - 1) * gap - 1) % step for size, taps, gap, step in axes
-        )
+        options["output_padding"] = tuple((size - (taps - 1) * gap - 1) % step for size, taps, gap, step in axes)
     if problem.packed_weights:
         layer = Convolution(second, bias, activation=activation, transposed=transposed, **options)
         return lambda: layer(first, residual)

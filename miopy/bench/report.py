@@ -49,16 +49,10 @@ class Report:
         """Sums over the layers, each times its count. A figure that some layer lacks is None."""
 
         def total(values: list[float | None]) -> float | None:
-            known = [
-                value * row.layer.count
-                for value, row in zip(values, self.rows, strict=True)
-                if value is not None
-            ]
+            known = [value * row.layer.count for value, row in zip(values, self.rows, strict=True) if value is not None]
             return sum(known) if len(known) == len(values) else None
 
-        ours, least = (
-            total([getattr(row, name) for row in self.rows]) or 0.0 for name in ("ours", "least_seconds")
-        )
+        ours, least = (total([getattr(row, name) for row in self.rows]) or 0.0 for name in ("ours", "least_seconds"))
         peer = total([row.peer[1] if row.peer else None for row in self.rows])
         queue = total([row.race.seconds.get(QUEUE) for row in self.rows])
         return {
@@ -110,9 +104,7 @@ def run(layers: Sequence[Layer], handle: Handle, progress: Progress = no_progres
         from miopy.bench import cuda_race
 
         if first.dtype in dtypes.HALVES or first.math in ("tf32", "bf16"):
-            limits = replace(
-                limits, flops=cuda_race.matrix_flops("bfloat16" if first.math == "bf16" else first.dtype)
-            )
+            limits = replace(limits, flops=cuda_race.matrix_flops("bfloat16" if first.math == "bf16" else first.dtype))
     rows = []
     for place, layer in enumerate(layers):
         problem = layer.problem

@@ -38,13 +38,10 @@ def entrants(problem: ConvProblem, tensors: Mapping[str, torch.Tensor]) -> list[
     bias = tensors["bias"].to(like.dtype) if problem.bias else None
     back = layouts.permutation(first, layout_of(problem.result))
     ways = (
-        _forward(problem, views["x"], views["w"], bias)
-        if problem.direction == "forward"
-        else _backward(problem, views)
+        _forward(problem, views["x"], views["w"], bias) if problem.direction == "forward" else _backward(problem, views)
     )
     return [
-        Entrant(name, run, lambda result: as_numpy(result.permute(back).contiguous()))
-        for name, run in ways.items()
+        Entrant(name, run, lambda result: as_numpy(result.permute(back).contiguous())) for name, run in ways.items()
     ]
 
 
@@ -64,12 +61,9 @@ def _forward(
 
     ways: dict[str, Callable[[], torch.Tensor]] = {"cuDNN" if x.is_cuda else "oneDNN": plain}
     if x.is_cuda and problem.activation and len(stride) > 1:
-        ways["cuDNN fused"] = lambda: torch.cudnn_convolution_relu(
-            x, w, bias, stride, padding, dilation, groups
-        )
-    can_prepack = torch.backends.mkldnn.is_available() and (
-        problem.dtype == "float32"
-        or (problem.dtype == "bfloat16" and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        ways["cuDNN fused"] = lambda: torch.cudnn_convolution_relu(x, w, bias, stride, padding, dilation, groups)
+    can_prepack = torch._C._has_mkldnn and (
+        problem.dtype == "float32" or (problem.dtype == "bfloat16" and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     )
     if x.is_cpu and can_prepack and len(stride) > 1 and layouts.is_channels_last(problem.layout):
         operators, fused = torch.ops.mkldnn, problem.activation or "none"

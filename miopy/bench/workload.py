@@ -40,9 +40,7 @@ def load(workload: str, batch: int | None = None, layout: str | None = None, **s
         except ValueError as error:
             raise BadParameterError(f"{workload}, line {number}: {error}") from error
     if not counts:
-        raise BadParameterError(
-            f"{workload} holds no layers; each line takes a JSON object with x_shape and w_shape"
-        )
+        raise BadParameterError(f"{workload} holds no layers; each line takes a JSON object with x_shape and w_shape")
     return [Layer(problem, count) for problem, count in counts.items()]
 
 
@@ -54,9 +52,7 @@ def problem_from(fields: dict[str, Any], batch: int | None = None, layout: str |
     unknown = fields.keys() - ConvProblem.model_fields.keys() - {"kind"}
     if unknown or not {"x_shape", "w_shape"} <= fields.keys():
         wanted = ", ".join(ConvProblem.model_fields)
-        raise BadParameterError(
-            f"the fields are {', '.join(fields)}; it needs x_shape and w_shape, and takes {wanted}"
-        )
+        raise BadParameterError(f"the fields are {', '.join(fields)}; it needs x_shape and w_shape, and takes {wanted}")
     problem = ConvProblem(**{name: value for name, value in fields.items() if name != "kind"})
     x, names = problem.x_extents, (problem.layout, problem.weight_layout)
     if layout is not None:

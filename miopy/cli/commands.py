@@ -43,9 +43,7 @@ def devices(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fal
             status = "cannot build"
         listed.append((index, status, discovery.describe(device)))
     if as_json:
-        output.print_json(
-            [{"index": index, "status": status} | asdict(device) for index, status, device in listed]
-        )
+        output.print_json([{"index": index, "status": status} | asdict(device) for index, status, device in listed])
         return
     rows = [
         (
@@ -59,9 +57,7 @@ def devices(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = Fal
         )
         for index, status, device in listed
     ]
-    output.print_table(
-        "OpenCL devices", (">Index", "Name", "Kind", "Driver", ">Units", ">GiB", "Status"), rows
-    )
+    output.print_table("OpenCL devices", (">Index", "Name", "Kind", "Driver", ">Units", ">GiB", "Status"), rows)
 
 
 @app.command()
@@ -112,13 +108,10 @@ def tune(
 def explain(selection: Selection, launcher: Launcher = "opencl") -> None:
     """Show what a call would run, where that choice comes from, and why other solvers refuse."""
     explanations = [
-        finding.explain(layer.problem, launcher=launcher, handle=selection.handle)
-        for layer in selection.layers()
+        finding.explain(layer.problem, launcher=launcher, handle=selection.handle) for layer in selection.layers()
     ]
     if selection.as_json:
-        output.print_json(
-            [_plain(each) | {"verdicts": [*map(_plain, each.verdicts)]} for each in explanations]
-        )
+        output.print_json([_plain(each) | {"verdicts": [*map(_plain, each.verdicts)]} for each in explanations])
         return
     for explanation in explanations:
         output.print_explanation(explanation)
@@ -137,16 +130,13 @@ def bench(
     layers, handle = selection.layers(), selection.handle
     if selection.packed is None and handle.device.is_cpu:
         layers = [
-            replace(each, problem=each.problem.replace(packed_weights=each.problem.result == "y"))
-            for each in layers
+            replace(each, problem=each.problem.replace(packed_weights=each.problem.result == "y")) for each in layers
         ]
     if tune:
         launcher = "cuda" if report.cuda_engine(handle) else "opencl"
         _rank(
             layers,
-            lambda problem, progress: finding.tune(
-                problem, tune, launcher=launcher, handle=handle, progress=progress
-            ),
+            lambda problem, progress: finding.tune(problem, tune, launcher=launcher, handle=handle, progress=progress),
         )
     with output.progress_bar() as progress:
         result = report.run(layers, handle, progress)

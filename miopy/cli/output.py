@@ -31,13 +31,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(
-    title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], notes: Iterable[str] = ()
-) -> None:
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], notes: Iterable[str] = ()) -> None:
     """A header that starts with > marks a column of numbers."""
     columns = (
-        Column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold")
-        for name in headers
+        Column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold") for name in headers
     )
     table = Table(*columns, box=box.SIMPLE_HEAD)
     for row in rows:

@@ -30,20 +30,16 @@ class Selection:
     x: Annotated[
         str | None, Option("--x", help="The input's shape, channels first: 1,64,56,56.", rich_help_panel=_ONE)
     ] = None
-    w: Annotated[
-        str | None, Option("--w", help="The weights' shape, OIHW: 64,64,3,3.", rich_help_panel=_ONE)
-    ] = None
+    w: Annotated[str | None, Option("--w", help="The weights' shape, OIHW: 64,64,3,3.", rich_help_panel=_ONE)] = None
     stride: Annotated[str | None, Option(help="One number, or one per axis.", rich_help_panel=_ONE)] = None
     padding: Annotated[str | None, Option(help="Numbers, same or valid.", rich_help_panel=_ONE)] = None
     dilation: Annotated[str | None, Option(help="One number, or one per axis.", rich_help_panel=_ONE)] = None
     groups: Annotated[int | None, Option(rich_help_panel=_ONE)] = None
     batch: Annotated[int | None, Option(help="Replaces the batch size.", rich_help_panel=_ALL)] = None
-    layout: Annotated[
-        str | None, Option(help="NCHW or NHWC; either serves 1D and 3D too.", rich_help_panel=_ALL)
-    ] = None
-    dtype: Annotated[
-        str | None, Option(help="The inputs' type; float32 by default.", rich_help_panel=_ALL)
-    ] = None
+    layout: Annotated[str | None, Option(help="NCHW or NHWC; either serves 1D and 3D too.", rich_help_panel=_ALL)] = (
+        None
+    )
+    dtype: Annotated[str | None, Option(help="The inputs' type; float32 by default.", rich_help_panel=_ALL)] = None
     direction: Annotated[
         str | None, Option(help="forward, backward_data or backward_weights.", rich_help_panel=_ALL)
     ] = None

@@ -23,9 +23,7 @@ class Database:
         # Records that could not be written still serve this process.
         self._unsaved: dict[str, bytes] = {}
 
-    def find_record(
-        self, problem: ConvProblem, device: Device, limit: int | None = None
-    ) -> FindRecord | None:
+    def find_record(self, problem: ConvProblem, device: Device, limit: int | None = None) -> FindRecord | None:
         name = _file_name("find", problem, DeviceId.of(device), device.driver, _ranking_label(limit))
         return self._read(name, FindRecord)
 

@@ -19,16 +19,16 @@ INLINE sum_v source_lanes(global const source_t *row, Sizes sizes, index_t chann
     Vector values = { (sum_v)(0) };
 {% if ACROSS_CHANNELS %}
     w = wrap(w, SOURCE_W);
-    if (!(wanted & within(w, SOURCE_W))) return values.all;
+    wanted &= within(w, SOURCE_W);
     row += w * SOURCE_STRIDE_W;
-    if (FILTERS == 1 && CHANNELS == 1) return source_read_vector(row + channel);
-    UNROLL for (int lane = 0; lane < WIDTH; lane++) values.each[lane] = source_read(row + (channel + lane) / FILTERS * CHANNELS + c);
+    if (FILTERS == 1 && CHANNELS == 1) return source_read_vector_if(row + channel, wanted);
+    UNROLL for (int lane = 0; lane < WIDTH; lane++) values.each[lane] = source_read_if(row + (channel + lane) / FILTERS * CHANNELS + c, wanted);
 {% else %}
     row += (channel / FILTERS * CHANNELS + c) * SOURCE_STRIDE_C;
-    if (WIDTH > 1 && wanted && STEP_W * SOURCE_STRIDE_W == 1 && w >= 0 && w + WIDTH <= SOURCE_W) return source_read_vector(row + w);
+    if ({{ device.is_cpu | int }} && wanted && STEP_W * SOURCE_STRIDE_W == 1 && w >= 0 && w + WIDTH <= SOURCE_W) return source_read_vector(row + w);
     UNROLL for (int lane = 0; lane < WIDTH; lane++) {
         const index_t at = wrap(w + lane * STEP_W, SOURCE_W);
-        if (wanted & within(at, SOURCE_W)) values.each[lane] = source_read(row + at * SOURCE_STRIDE_W);
+        values.each[lane] = source_read_if(row + at * SOURCE_STRIDE_W, wanted & within(at, SOURCE_W));
     }
 {% endif %}
     return values.all;

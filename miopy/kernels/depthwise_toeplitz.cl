@@ -33,7 +33,7 @@ INLINE void stage_patches(local ushort *patches, global const ushort *plane, Siz
             const bool wanted = (image < IMAGES) & (first_image + image < BATCH) & (h < min(top + PATCH_H, SOURCE_H))
                               & (w < min(left + TILE_W + TAPS_W - 1, SOURCE_W));
             places[i] = wanted ? (image * PATCH_H + h - top) * PITCH + w - left : -1;
-            if (wanted) values[i] = plane[(first_image + image) * SOURCE_STRIDE_N + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W];
+            values[i] = wanted ? plane[(first_image + image) * SOURCE_STRIDE_N + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W] : 0;
         }
         UNROLL for (int i = 0; i < LOAD_BATCH; i++)
             if (places[i] >= 0) patches[places[i]] = values[i];

@@ -29,7 +29,7 @@ typedef union { sum_v all; sum_t each[WIDTH]; } Vector;
 
 INLINE sum_t read_padded(global const source_t *plane, Sizes sizes, index_t h, index_t w) {
     h = wrap(h, SOURCE_H), w = wrap(w, SOURCE_W);
-    return within(h, SOURCE_H) && within(w, SOURCE_W) ? source_read(plane + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W) : 0;
+    return source_read_if(plane + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W, within(h, SOURCE_H) & within(w, SOURCE_W));
 }
 
 // All of a batch's loads are under way before its first store.

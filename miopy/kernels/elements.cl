@@ -67,28 +67,36 @@ INLINE uint4 {{ name }}(const {{ c_type(held) }} *values) {
 }
 {% endmacro %}
 
-{# Defines `name(pointer)`: `width` elements of `dtype` as `target`. `aligned` promises a vector's own alignment. #}
+{# Defines `name(pointer)`: `width` elements of `dtype` as `target`. `aligned` promises a vector's own alignment.
+   `name_if(pointer, wanted)` gives zeros instead where they are not wanted. Only its load is conditional, so that a
+   GPU predicates it and has many under way at once. #}
 {% macro reader(name, dtype, target, width=1, aligned=false) %}
-INLINE {{ c_type(target, width) }} {{ name }}(global const {{ c_type(dtype) }} *p) {
-{% if dtype == target %}
-    return {{ fetched("p", dtype, width, aligned) }};
-{% elif dtype == "float16" and device.sm %}
-    union { {{ c_type(dtype, width) }} all; ushort each[{{ width }}]; } bits = { {{ fetched("p", dtype, width, aligned) }} };
-    union { float{{ lanes(width) }} all; float each[{{ width }}]; } value;
-    UNROLL for (int i = 0; i < {{ width }}; i++) asm("cvt.f32.f16 %0, %1;" : "=f"(value.each[i]) : "h"(bits.each[i]));
-    return {{ converted("value.all", "float32", target, width) }};
-{% elif dtype == "float16" %}
-    const float{{ lanes(width) }} value = vload{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}(0, (global const half *)p);
+INLINE {{ c_type(target, width) }} {{ name }}_if(global const {{ c_type(dtype) }} *p, bool wanted) {
+{% if dtype == "float16" != target and not device.sm %}
+    float{{ lanes(width) }} value = 0;
+    if (wanted) value = vload{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}(0, (global const half *)p);
     return {{ converted("value", "float32", target, width) }};
+{% else %}
+{% set in_words = device.sm and dtype in HALVES and aligned and width > 1 %}
+    union { {{ c_type(dtype, width) }} all; {{ c_type(dtype) }} each[{{ width }}];{{ " %s words;" % c_type("uint32", width // 2) if in_words else "" }} } stored = { ({{ c_type(dtype, width) }})(0) };
+    if (wanted) {{ "stored.words = *(global const %s *)p" % c_type("uint32", width // 2) if in_words else "stored.all = " ~ fetched("p", dtype, width, aligned) }};
+{% if dtype == target %}
+    return stored.all;
+{% elif dtype == "float16" %}
+    union { float{{ lanes(width) }} all; float each[{{ width }}]; } value;
+    UNROLL for (int i = 0; i < {{ width }}; i++) asm("cvt.f32.f16 %0, %1;" : "=f"(value.each[i]) : "h"(stored.each[i]));
+    return {{ converted("value.all", "float32", target, width) }};
 {% elif dtype == "bfloat16" %}
-    const float{{ lanes(width) }} value = as_float{{ lanes(width) }}(convert_uint{{ lanes(width) }}({{ fetched("p", dtype, width, aligned) }}) << 16);
+    const float{{ lanes(width) }} value = as_float{{ lanes(width) }}(convert_uint{{ lanes(width) }}(stored.all) << 16);
     return {{ converted("value", "float32", target, width) }};
 {% elif dtype in FLOATS %}
-    return {{ converted(fetched("p", dtype, width, aligned), dtype, target, width) }};
+    return {{ converted("stored.all", dtype, target, width) }};
 {% else %}
-    return convert_{{ c_type(target, width) }}({{ fetched("p", dtype, width, aligned) }});
+    return convert_{{ c_type(target, width) }}(stored.all);
+{% endif %}
 {% endif %}
 }
+INLINE {{ c_type(target, width) }} {{ name }}(global const {{ c_type(dtype) }} *p) { return {{ name }}_if(p, true); }
 {% endmacro %}
 
 {# Defines `name(pointer, value)`: writes `width` values of `source` as `dtype`, rounding to nearest even. #}

@@ -22,10 +22,7 @@ typedef {{ c_type(dtype) }} {{ name }}_t;
 // Four channels from `first` on, with zeros past the last one or if the quad is not wanted.
 INLINE uint2 {{ name }}_quad(global const {{ name }}_t *p, index_t stride, int first, bool wanted) {
     {{ c_type(held) }} values[4];
-    UNROLL for (int i = 0; i < 4; i++) {
-        values[i] = 0;
-        if (wanted && first + i < CHANNELS) values[i] = {{ name }}_read(p + (first + i) * stride);
-    }
+    UNROLL for (int i = 0; i < 4; i++) values[i] = {{ name }}_read_if(p + (first + i) * stride, wanted & (first + i < CHANNELS));
 {% if held == operand_dtype %}
     return (uint2)(upsample(values[1], values[0]), upsample(values[3], values[2]));
 {% else %}

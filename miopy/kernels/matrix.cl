@@ -62,9 +62,7 @@ INLINE index_t {{ name }}_offset(Sizes sizes, Cell cell) {
 {% macro loader(function, name, matrix, target, width=1, aligned=false) %}
 {{ reader(function ~ "_read", matrix.dtype, target, width, aligned) }}
 INLINE {{ c_type(target, width) }} {{ function }}(global const {{ name }}_t *p, Sizes sizes, Cell cell, bool wanted) {
-    {{ c_type(target, width) }} value = 0;
-    if (wanted & {{ name }}_inside(sizes, cell)) value = {{ function }}_read(p + {{ name }}_offset(sizes, cell));
-    return value;
+    return {{ function }}_read_if(p + {{ name }}_offset(sizes, cell), wanted & {{ name }}_inside(sizes, cell));
 }
 {% endmacro %}
 

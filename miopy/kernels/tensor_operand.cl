@@ -96,11 +96,9 @@ INLINE void {{ name }}_gather({{ name }}_state_t *state, global const {{ name }}
             const Cell cell = join(state->outer[load], inner);
             const bool wanted = {{ name }}_has_line(load) & {{ name }}_inside(sizes, cell);
             global const {{ name }}_t *first = p + {{ name }}_offset(sizes, cell);
-            UNROLL for (int i = 0; i < {{ NAME }}_PER_PIECE; i++) {
-                state->held[chunk][load][i] = 0;
-                if (wanted & (WHOLE_TILES || depth + k + (WHOLE_CHUNKS ? 0 : i) < DEPTH))
-                    state->held[chunk][load][i] = {{ name }}_load_read(first + i * {{ NAME }}_INNER{{ matrix.inner.axes | length - 1 }}_STRIDE);
-            }
+            UNROLL for (int i = 0; i < {{ NAME }}_PER_PIECE; i++)
+                state->held[chunk][load][i] = {{ name }}_load_read_if(first + i * {{ NAME }}_INNER{{ matrix.inner.axes | length - 1 }}_STRIDE,
+                                                             wanted & (WHOLE_TILES || depth + k + (WHOLE_CHUNKS ? 0 : i) < DEPTH));
         }
 {% else %}
         UNROLL for (int i = 0; i < {{ NAME }}_PER_PIECE; i++) {

@@ -41,6 +41,14 @@ INLINE void warp_multiply(Warp warp, sum_t *sums, uint4 a, uint2 b) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 {% else %}
+// Intel's compiler can crash while it recomputes values from these ids after each barrier, so it is kept from trying.
+INLINE size_t opaque(size_t value) {
+    volatile size_t copy = value;
+    return copy;
+}
+#define get_local_id(axis) opaque(get_local_id(axis))
+#define get_group_id(axis) opaque(get_group_id(axis))
+
 typedef struct { local uint *words; local uchar *local *rows; } Warp;
 #define DECLARE_WARP(name) \
     local uint name##_words[GROUP_SIZE * 6]; \

@@ -12,8 +12,7 @@ KERNEL void winograd_input(global const {{ c_type(source_dtype) }} *restrict sou
         vector_t cells[SIDE * SIDE], points[SIDE * SIDE];
         UNROLL for (int i = 0; i < SIDE * SIDE; i++) {
             const index_t h = wrap(ORIGIN_H + item.h + i / SIDE, SOURCE_H), w = wrap(ORIGIN_W + item.w + i % SIDE, SOURCE_W);
-            cells[i] = 0;
-            if (within(h, SOURCE_H) & within(w, SOURCE_W)) cells[i] = read(source + plane + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W);
+            cells[i] = read_if(source + plane + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W, within(h, SOURCE_H) & within(w, SOURCE_W));
         }
         transform(points, cells);
         UNROLL for (int i = 0; i < SIDE * SIDE; i++) write(transformed + i * POINT_STRIDE + item.offset, points[i]);

@@ -36,12 +36,8 @@ def identity_of(index: int) -> tuple[int, str]:
     _checked(driver.cuInit(0))
     device = _checked(driver.cuDeviceGet(index))
     attributes = driver.CUdevice_attribute
-    major = _checked(
-        driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    )
-    minor = _checked(
-        driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    )
+    major = _checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = _checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
     return 10 * major + minor, _checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
 
 
@@ -91,9 +87,7 @@ class CudaRuntime(Runtime):
         self._unused_modules: list[Any] = []
         self._timing_handle: Any = None
 
-    def call(
-        self, function: Callable[..., Any], *arguments: Any, error: type[DeviceError] = DeviceError
-    ) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: Any, error: type[DeviceError] = DeviceError) -> Any:
         """Calls the driver in this device's context, whichever is the thread's current one."""
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
@@ -111,16 +105,12 @@ class CudaRuntime(Runtime):
             self.call(driver.cuCtxSynchronize)
             while self._unused_modules:
                 self.call(driver.cuModuleUnload, self._unused_modules.pop())
-        options = (
-            {driver.CUjit_option.CU_JIT_MAX_REGISTERS: source.max_registers} if source.max_registers else {}
-        )
+        options = {driver.CUjit_option.CU_JIT_MAX_REGISTERS: source.max_registers} if source.max_registers else {}
         text = ptx.for_cuda(binary, self._overlapped)
         module = self.call(
             driver.cuModuleLoadDataEx, text, len(options), [*options], [*options.values()], error=BuildError
         )
-        function = _Function(
-            self.call(driver.cuModuleGetFunction, module, source.kernel.encode(), error=BuildError)
-        )
+        function = _Function(self.call(driver.cuModuleGetFunction, module, source.kernel.encode(), error=BuildError))
         weakref.finalize(function, self._unused_modules.append, module)
         return function
 
@@ -129,9 +119,7 @@ class CudaRuntime(Runtime):
 
     def timing_stream(self) -> "CudaStream":
         if self._timing_handle is None:
-            self._timing_handle = self.call(
-                driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            )
+            self._timing_handle = self.call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         return _TimingStream(self, int(self._timing_handle))
 
 
@@ -152,16 +140,12 @@ class CudaStream(Stream):
 
     def upload(self, array: np.ndarray) -> Buffer:
         buffer = self.allocate(array.nbytes)
-        self._runtime.call(
-            driver.cuMemcpyHtoDAsync, buffer.data_ptr(), array.ctypes.data, array.nbytes, self._handle
-        )
+        self._runtime.call(driver.cuMemcpyHtoDAsync, buffer.data_ptr(), array.ctypes.data, array.nbytes, self._handle)
         self.finish()
         return buffer
 
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
-        self._runtime.call(
-            driver.cuMemcpyDtoHAsync, array.ctypes.data, buffer.data_ptr(), array.nbytes, self._handle
-        )
+        self._runtime.call(driver.cuMemcpyDtoHAsync, array.ctypes.data, buffer.data_ptr(), array.nbytes, self._handle)
         self.finish()
 
     def poison(self, buffer: Buffer, nbytes: int) -> None:
@@ -193,9 +177,7 @@ class CudaStream(Stream):
             graph = call(driver.cuStreamEndCapture, self._handle)
         runnable = call(driver.cuGraphInstantiate, graph, 0)
         try:
-            times = self._time_each(
-                lambda: call(driver.cuGraphLaunch, runnable, self._handle), min(repeats, 6)
-            )
+            times = self._time_each(lambda: call(driver.cuGraphLaunch, runnable, self._handle), min(repeats, 6))
         finally:
             call(driver.cuGraphExecDestroy, runnable)
             call(driver.cuGraphDestroy, graph)

@@ -42,13 +42,9 @@ def matching(wanted: int | str | None) -> list[cl.Device]:
     elif text.isdecimal() and int(text) < max(len(everything), 100):  # A larger number is part of a name.
         fits = [index == int(text) for index in range(len(everything))]
     else:
-        fits = [
-            text in f"{device.name} {device.platform} {device.driver_family}".lower() for device in described
-        ]
+        fits = [text in f"{device.name} {device.platform} {device.driver_family}".lower() for device in described]
     if everything and not any(fits):
-        listing = "; ".join(
-            f"{index}: {d.name} ({d.kind}, {d.platform})" for index, d in enumerate(described)
-        )
+        listing = "; ".join(f"{index}: {d.name} ({d.kind}, {d.platform})" for index, d in enumerate(described))
         raise BadParameterError(
             f"device (or MIOPY_DEVICE) is {wanted!r}; it takes cpu, gpu, an index or part of a name from: {listing}"
         )

@@ -30,9 +30,7 @@ class _Step(NamedTuple):
 
 def translated(error: cl.Error, device: Device) -> Exception:
     if error.code in _OUT_OF_MEMORY:
-        return DeviceLimitError(
-            f"{device.name} is out of memory; its limit is {device.memory_bytes} bytes ({error})"
-        )
+        return DeviceLimitError(f"{device.name} is out of memory; its limit is {device.memory_bytes} bytes ({error})")
     return DeviceError(f"the driver of {device.name} failed: {error}")
 
 
@@ -110,12 +108,11 @@ class OpenCLStream(Stream):
         return self._buffer(0, max(nbytes, 1))
 
     def carve(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
-        return cl.Buffer.from_int_ptr(buffer.int_ptr).get_sub_region(offset, nbytes)
+        whole: Any = cl.Buffer.from_int_ptr(buffer.int_ptr)  # A pooled buffer has no sub-regions of its own.
+        return whole.get_sub_region(offset, nbytes)
 
     def upload(self, array: np.ndarray) -> Buffer:
-        return (
-            self._buffer(cl.mem_flags.COPY_HOST_PTR, 0, as_bytes(array)) if array.size else self.allocate(1)
-        )
+        return self._buffer(cl.mem_flags.COPY_HOST_PTR, 0, as_bytes(array)) if array.size else self.allocate(1)
 
     def share(self, memory: Any) -> Buffer:
         """A buffer on the host's own writable memory, which a CPU device uses in place."""
@@ -144,9 +141,7 @@ class OpenCLStream(Stream):
                     kernel.set_arg(index, buffers[name])
                 if not self._in_order and self.last is not None:
                     waits.append(self.last)
-                self.last = cl.enqueue_nd_range_kernel(
-                    self.queue, kernel, global_size, local_size, None, waits
-                )
+                self.last = cl.enqueue_nd_range_kernel(self.queue, kernel, global_size, local_size, None, waits)
                 waits = []
                 if self._recorded is not None:
                     self._recorded.append(self.last)
@@ -169,9 +164,7 @@ class OpenCLStream(Stream):
         finally:
             self._recorded = None
             self.finish()
-        return [
-            (events[-1].profile.end - events[0].profile.start) * 1e-9 if events else 0.0 for events in runs
-        ]
+        return [(events[-1].profile.end - events[0].profile.start) * 1e-9 if events else 0.0 for events in runs]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -28,9 +28,5 @@ def for_cuda(ptx: bytes, overlapped: bool) -> bytes:
     if overlapped:
         waiting = b"griddepcontrol.wait; griddepcontrol.launch_dependents;"
         marked = _AWAIT in ptx
-        ptx = (
-            ptx.replace(_AWAIT, waiting)
-            if marked
-            else re.sub(rb"(\.entry\s[^{]*\{)", rb"\1\n" + waiting, ptx)
-        )
+        ptx = ptx.replace(_AWAIT, waiting) if marked else re.sub(rb"(\.entry\s[^{]*\{)", rb"\1\n" + waiting, ptx)
     return ptx + b"\0"

@@ -35,6 +35,8 @@ class Candidate:
     solver: Solver
     config: Config
     plan: Plan
+    # Whether a shipped record names it as the winner.
+    advised: bool = False
 
     def timing(self, seconds: float) -> Timing:
         return Timing(
@@ -80,9 +82,7 @@ def fits(plan: Plan, device: Device, limit: int) -> bool:
     return plan.workspace_bytes <= limit and largest <= device.max_buffer_bytes
 
 
-def within_limit(
-    solver: Solver, config: Config, problem: ConvProblem, device: Device, limit: int
-) -> Candidate:
+def within_limit(solver: Solver, config: Config, problem: ConvProblem, device: Device, limit: int) -> Candidate:
     """The config's candidate, or a nearby one with less scratch if that is needed. Check the result with `fits`."""
     best = candidate_of(solver, config, problem, device)
     while not fits(best.plan, device, limit):
@@ -97,9 +97,7 @@ def within_limit(
     return best
 
 
-def stored_candidate(
-    name: str, config: Mapping[str, int], problem: ConvProblem, device: Device
-) -> Candidate | None:
+def stored_candidate(name: str, config: Mapping[str, int], problem: ConvProblem, device: Device) -> Candidate | None:
     """The candidate that a record names, provided that the solver exists, applies and allows that config."""
     solver = registry.solvers().get(name)
     if (

@@ -86,6 +86,4 @@ def explain(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Expl
         ),
     )
     winner = choice.candidate
-    return Explanation(
-        problem, finder.device.name, winner.solver.name, winner.config, choice.source, tuple(verdicts)
-    )
+    return Explanation(problem, finder.device.name, winner.solver.name, winner.config, choice.source, tuple(verdicts))

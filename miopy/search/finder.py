@@ -5,8 +5,9 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from miopy.db import shipped
 from miopy.db.database import Database
 from miopy.db.records import DeviceId, FindRecord, Rejection, Timing
 from miopy.errors import MiopyWarning, NotFoundError
@@ -64,32 +65,33 @@ class Finder:
         return None
 
     def untimed(self, solver: Solver, problem: ConvProblem, limit: int, tuned: bool = True) -> Candidate:
-        """The solver with its tuned config if there is one, else its default; shrunk towards the limit."""
+        """The solver with its tuned config, else a shipped one, else its default; shrunk towards the limit."""
         record = self.database.perf_record(problem, self.device, solver.name) if tuned else None
         stored = record and candidates.stored_candidate(solver.name, record.best.config, problem, self.device)
         if stored and candidates.fits(stored.plan, self.device, limit):
             self.stats.perf_db_hits += 1
             return stored
-        return candidates.within_limit(
-            solver, solver.default_config(problem, self.device), problem, self.device, limit
-        )
+        advice = shipped.best_known(problem, self.device)
+        if advice and (advice.solver, advice.version) == (solver.name, solver.version):
+            stored = candidates.stored_candidate(solver.name, advice.config, problem, self.device)
+            if stored and candidates.fits(stored.plan, self.device, limit):
+                return replace(stored, advised=True)
+        return candidates.within_limit(solver, solver.default_config(problem, self.device), problem, self.device, limit)
 
     def by_estimate(
         self, solvers: Iterable[Solver], problem: ConvProblem, limit: int, tuned: bool = True
     ) -> list[Candidate]:
-        """Those of the solvers that keep within the limit, in the cost model's order."""
+        """Those of the solvers that keep within the limit, a shipped winner first and then in the cost model's order."""
         every = [self.untimed(solver, problem, limit, tuned) for solver in solvers]
         fitting = [each for each in every if candidates.fits(each.plan, self.device, limit)]
-        return sorted(fitting, key=lambda each: each.plan.seconds)
+        return sorted(fitting, key=lambda each: (not each.advised, each.plan.seconds))
 
     def missing(self, problem: ConvProblem, record: FindRecord | None, limit: int) -> list[Candidate]:
         """The candidates that a complete ranking would have, and this one lacks."""
-        lines = (*record.ranking, *record.rejected) if record else ()
+        lines: tuple[Timing | Rejection, ...] = (*record.ranking, *record.rejected) if record else ()
         seen = {(line.solver, line.version) for line in lines}
         solvers = registry.applicable(problem, self.device)
-        return self.by_estimate(
-            (each for each in solvers if (each.name, each.version) not in seen), problem, limit
-        )
+        return self.by_estimate((each for each in solvers if (each.name, each.version) not in seen), problem, limit)
 
     def rank(
         self,
@@ -146,9 +148,7 @@ class Finder:
         winner = candidates.trusted_candidate(ranking[0], problem, self.device) if ranking else None
         if winner is None:
             reasons = "; ".join(f"{each.solver}: {each.reason}" for each in rejected)
-            raise NotFoundError(
-                f"no solver gave a right result for {problem} on {self.device.name}. {reasons}"
-            )
+            raise NotFoundError(f"no solver gave a right result for {problem} on {self.device.name}. {reasons}")
         record = FindRecord(
             problem=problem,
             device=DeviceId.of(self.device),

@@ -39,9 +39,7 @@ def choose(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choic
 def choice_without_timing(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choice | None:
     """None where the mode wants a measurement that the find-db does not hold."""
     if problem.deterministic:
-        return Choice(
-            favourite(finder, problem, limit), "the cost model, since deterministic=True rules timings out"
-        )
+        return Choice(favourite(finder, problem, limit), "the cost model, since deterministic=True rules timings out")
     stored = finder.stored(problem, limit)
     if stored is not None:
         complete = mode not in ("normal", "search") or not finder.missing(problem, stored.record, limit)
@@ -53,13 +51,12 @@ def choice_without_timing(finder: Finder, problem: ConvProblem, mode: str, limit
     if problem.x_extents.outer == 0:
         return Choice(favourite(finder, problem, limit), "the cost model, since the batch is empty")
     if mode == "fast":
-        return Choice(favourite(finder, problem, limit), "the cost model, in fast mode")
+        best = favourite(finder, problem, limit)
+        return Choice(best, f"{'a shipped record' if best.advised else 'the cost model'}, in fast mode")
     if mode == "hybrid":
         best = favourite(finder, problem, limit)
         trial_bytes = sum(map(problem.bytes_of, (*problem.operands, problem.result)))
-        if best.plan.seconds > _LONGEST_HYBRID_TRIAL or trial_bytes > min(
-            finder.device.memory_bytes / 8, 2**31
-        ):
+        if best.plan.seconds > _LONGEST_HYBRID_TRIAL or trial_bytes > min(finder.device.memory_bytes / 8, 2**31):
             return Choice(best, "the cost model, since a trial run of this size would stall the call")
     return None
 
@@ -75,9 +72,7 @@ def forced(finder: Finder, problem: ConvProblem, wanted: Any, limit: int) -> Cho
     solver = registry.solver_named(wanted.solver if isinstance(wanted, FindResult) else wanted)
     if reason := registry.refusal(solver, problem, device):
         others = ", ".join(each.name for each in registry.applicable(problem, device))
-        raise BadParameterError(
-            f"solver {solver.name} does not apply to {problem}: {reason}. These do: {others}"
-        )
+        raise BadParameterError(f"solver {solver.name} does not apply to {problem}: {reason}. These do: {others}")
     if isinstance(wanted, FindResult):
         candidate = candidates.stored_candidate(solver.name, wanted.config, problem, device)
         if candidate is None:

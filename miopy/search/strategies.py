@@ -24,9 +24,7 @@ class Search:
         return [config for config in dict.fromkeys(configs) if config not in self.times]
 
     def samples(self, count: int) -> list[Config]:
-        return self.untried(
-            [config for _ in range(count) if (config := self.space.sample(self.generator)) is not None]
-        )
+        return self.untried([config for _ in range(count) if (config := self.space.sample(self.generator)) is not None])
 
 
 Strategy = Callable[[Search], Iterator[Config]]
@@ -47,9 +45,7 @@ def guided(search: Search) -> Iterator[Config]:
     favourites = iter(sorted(search.samples(_MODEL_SAMPLES), key=search.estimate))
     while True:
         leaders = sorted(search.times, key=search.times.__getitem__)
-        near = next(
-            (found for leader in leaders if (found := search.untried(search.space.neighbours(leader)))), []
-        )
+        near = next((found for leader in leaders if (found := search.untried(search.space.neighbours(leader)))), [])
         favourite = (
             next((config for config in favourites if config not in search.times), None)
             if not near or len(search.times) % 3 == 0
@@ -58,9 +54,7 @@ def guided(search: Search) -> Iterator[Config]:
         if favourite is not None:
             yield favourite
         elif near:
-            yield min(
-                near, key=lambda config: search.estimate(config) * math.exp(search.generator.gauss(0, 0.05))
-            )
+            yield min(near, key=lambda config: search.estimate(config) * math.exp(search.generator.gauss(0, 0.05)))
         else:
             yield from exhaustive(search)
             return

@@ -27,9 +27,7 @@ _log = logging.getLogger("miopy")
 class _Contestant:
     """One solver's search."""
 
-    def __init__(
-        self, finder: Finder, problem: ConvProblem, timing: Timing, strategy: Strategy, seed: int
-    ) -> None:
+    def __init__(self, finder: Finder, problem: ConvProblem, timing: Timing, strategy: Strategy, seed: int) -> None:
         solver, device = registry.solvers()[timing.solver], finder.device
         self.best, self.spent = timing, 0.0
 
@@ -70,9 +68,7 @@ def tune(
             leader = min(each.best.time_ms for each in active)
             active = [each for each in active if each.best.time_ms <= _SOLVER_MARGIN * leader]
             # Time goes to each solver by how near it is to the lead.
-            turn = min(
-                active, key=lambda each: (each.spent + 0.1) * (each.best.time_ms / max(leader, 1e-9)) ** 6
-            )
+            turn = min(active, key=lambda each: (each.spent + 0.1) * (each.best.time_ms / max(leader, 1e-9)) ** 6)
             progress(f"{turn.best.solver}, best {leader:.3f} ms", 1 - (deadline - now) / budget_s)
             if not _try_next(turn, trial, finder, limit):
                 active.remove(turn)
@@ -87,9 +83,7 @@ def tune(
             finder.database.store(
                 PerfRecord.model_validate(identity | {"best": each.best, "trials": len(each.search.times)})
             )
-        ranking = finder.save(
-            problem, limit, [each.best for each in contestants], record.rejected, False, tuned=True
-        )
+        ranking = finder.save(problem, limit, [each.best for each in contestants], record.rejected, False, tuned=True)
     return ranking
 
 

@@ -1,6 +1,7 @@
 """Trial data for a problem, and the check of a result against the reference."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,15 +26,9 @@ class TrialData:
         self.problem, self.result_dtype = problem, dtypes.NUMPY[problem.out_dtype]
         generator = np.random.default_rng(0)
         names = (*problem.operands, *["bias"] * problem.bias, *["residual"] * problem.residual)
-        self.tensors = {
-            name: _random(generator, problem.shape_of(name), problem.dtype_of(name)) for name in names
-        }
-        if (
-            problem.bias and problem.out_dtype in dtypes.HALVES
-        ):  # A bias that a peer can hold in its own type.
-            self.tensors["bias"] = (
-                self.tensors["bias"].astype(self.result_dtype).astype(self.tensors["bias"].dtype)
-            )
+        self.tensors = {name: _random(generator, problem.shape_of(name), problem.dtype_of(name)) for name in names}
+        if problem.bias and problem.out_dtype in dtypes.HALVES:  # A bias that a peer can hold in its own type.
+            self.tensors["bias"] = self.tensors["bias"].astype(self.result_dtype).astype(self.tensors["bias"].dtype)
         channels = problem.result_channels
         if problem.activation == "prelu":
             self.activation = Activation("prelu", slope=generator.uniform(-1, 1, channels))
@@ -79,9 +74,7 @@ class TrialData:
         summing = roundoff.get(problem.accumulator, 0) * (depth + 4) * (8 + math.sqrt(depth) / 16)
         summing *= 16 if traits.winograd else 1
         if traits.reduced_precision:
-            summing += (
-                6 * math.sqrt(depth) * roundoff["tf32" if traits.reduced_precision == "tf32" else "bfloat16"]
-            )
+            summing += 6 * math.sqrt(depth) * roundoff["tf32" if traits.reduced_precision == "tf32" else "bfloat16"]
         relative = roundoff.get(problem.out_dtype, 0) + 16 * roundoff.get(problem.activation_dtype, 0)
         whole_step = problem.out_dtype not in dtypes.FLOATS and problem.accumulator in dtypes.FLOATS
         return np.asarray(2 * summing * term + relative * (np.abs(self._expected) + 1) + whole_step)
@@ -93,6 +86,7 @@ def _largest(dtype: str) -> int:
 
 def _random(generator: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     count = min(math.prod(shape), _RANDOM_BLOCK)
+    block: np.ndarray
     if dtype in dtypes.FLOATS:
         block = generator.random(count, np.float32) * 2 - 1
     else:
@@ -112,30 +106,25 @@ def reference_at(
     layout = problem.weight_layout if problem.result == "w" else layouts.output_layout(problem.layout)
     shape = problem.shape_of(problem.result)
     cells = [layouts.by_role(tuple(map(int, np.unravel_index(place, shape))), layout) for place in places]
-    sums = np.array(
-        [np.vdot(*(part.astype(wide) for part in _factors(problem, given, cell))) for cell in cells]
-    )
+    sums = np.array([np.vdot(*(part.astype(wide) for part in _factors(problem, given, cell))) for cell in cells])
     channels = np.array([cell.channels for cell in cells])
     residual = tensors["residual"].reshape(-1)[places] if problem.residual else None
     return reference.finish(problem, sums, channels, tensors.get("bias"), residual, activation)
 
 
-def _factors(
-    problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents
-) -> tuple[np.ndarray, np.ndarray]:
+def _factors(problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents) -> tuple[np.ndarray, np.ndarray]:
     """The two arrays whose dot product is one element of the result."""
     channels, filters = problem.w_extents.channels, problem.w_extents.outer // problem.groups
     per_axis = [_links(problem, axis, at) for axis, at in enumerate(cell.spatial)]
-    x_at, w_at, y_at = ((slice(None), *np.ix_(*indices)) for indices in zip(*per_axis, strict=True))
+    picks: list[Any] = [(slice(None), *np.ix_(*indices)) for indices in zip(*per_axis, strict=True)]
+    x_at, w_at, y_at = picks
     if problem.result == "y":
         first = cell.channels // filters * channels
         return given["x"][cell.outer, first : first + channels][x_at], given["w"][cell.channels][w_at]
     if problem.result == "x":
         group = slice(cell.channels // channels * filters, (cell.channels // channels + 1) * filters)
         return given["y"][cell.outer, group][y_at], given["w"][group, cell.channels % channels][w_at]
-    return given["y"][:, cell.outer][y_at], given["x"][:, cell.outer // filters * channels + cell.channels][
-        x_at
-    ]
+    return given["y"][:, cell.outer][y_at], given["x"][:, cell.outer // filters * channels + cell.channels][x_at]
 
 
 def _links(problem: ConvProblem, axis: int, at: int) -> tuple[np.ndarray, ...]:

@@ -80,6 +80,5 @@ def _launch(view: GemmView, device: Device, config: Config, target: Epilogue) ->
         sizes=view.sizes() | {"SPLIT_STRIDE": 0},
         context={"view": view, "epilogue": target},
         wide=view.wide,
-        seconds=compute_seconds(device, flops, 0.05 if device.is_cpu else 0.15)
-        + memory_seconds(device, atomic_bytes),
+        seconds=compute_seconds(device, flops, 0.05 if device.is_cpu else 0.15) + memory_seconds(device, atomic_bytes),
     )

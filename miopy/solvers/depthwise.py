@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from miopy import dtypes, layouts
 from miopy.device import Device
@@ -14,7 +15,7 @@ from miopy.solvers.steps import partials
 from miopy.solvers.steps.copying import StridedView, copy_launch
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
 from miopy.solvers.steps.geometry import Geometry, Strides, geometry_of
-from miopy.solvers.steps.grid import ceil_div, compute_seconds, item_launch, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, compute_seconds, item_launch, memory_bytes, smooth_max, traffic_seconds
 from miopy.solvers.steps.sweep import Sweep, backward_sweep, forward_sweep, sweep_of, why_no_sweep
 
 _PACKED = "packed_w"
@@ -54,29 +55,16 @@ class Depthwise(Solver):
         width = at_most(space.choices["width"], device.vector_width if device.is_cpu else 4 if across else 1)
         if problem.result in ("w", "b"):
             columns = 1 if device.is_cpu or across else at_most(space.choices["column_splits"], along_w.count)
-            items = (
-                sweep.result_channels
-                // (width if across else 1)
-                * sweep.mean_taps
-                / along_w.most_taps
-                * columns
-            )
+            items = sweep.result_channels // (width if across else 1) * sweep.mean_taps / along_w.most_taps * columns
             wanted = device.compute_units * (8 if device.is_cpu else 1024)
             wish = {"width": width, "column_splits": columns, "row_splits": math.ceil(wanted / items)}
             return space.first_legal(wish, {"row_splits": 1}, {"column_splits": 1})
-        taps, pack = (
-            along_w.most_taps,
-            int(device.is_cpu or problem.packed_weights or sweep.result_channels > 32),
-        )
-        item_w = 7 if along_w.count % 7 == 0 else 4 if across or not device.is_cpu else 2
-        wish = {"width": width, "item_w": item_w, "unrolling": 1, "pack": pack}
         if not device.is_cpu:
-            wish |= {
-                "item_h": 2,
-                "width": min(width, 4 if taps <= 3 else 2),
-                "unrolling": 2 if taps <= 3 else 1,
-            }
-        return space.first_legal(wish, {"unrolling": 1}, {"item_h": 1}, {"item_w": 4}, {"unrolling": 0})
+            packing = 0 if problem.packed_weights else 1.5 * device.launch_seconds
+            return min(space, key=lambda config: _gpu_seconds(problem, sweep, device, config) + config.pack * packing)
+        item_w = 2 if not across else 7 if along_w.count % 7 == 0 else 4
+        wish = {"width": width, "item_w": item_w, "unrolling": 1, "pack": 1}
+        return space.first_legal(wish, {"item_w": min(item_w, 4)}, {"unrolling": 0})
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         if problem.result in ("w", "b"):
@@ -89,13 +77,7 @@ class Depthwise(Solver):
         sweep = (forward_sweep if problem.direction == "forward" else backward_sweep)(geometry)
         across = _across_channels(sweep)
         depth, height, along_w = sweep.slides
-        items = (
-            sweep.batch
-            * sweep.phases
-            * depth.count
-            * ceil_div(height.count, config.item_h)
-            * sweep.result_channels
-        )
+        items = sweep.batch * sweep.phases * depth.count * ceil_div(height.count, config.item_h) * sweep.result_channels
         items = items * ceil_div(along_w.count, config.item_w * (1 if across else config.width))
         items //= config.width if across else 1
         launch = item_launch(
@@ -119,7 +101,7 @@ class Depthwise(Solver):
             sizes=sweep.sizes() | {"ITEMS": items},
             context=sweep.context(problem) | {"w_dtype": w_dtype, "epilogue": epilogue},
             wide=sweep.wide,
-            seconds=_seconds(problem, sweep, device, config),
+            seconds=(_seconds if device.is_cpu else _gpu_seconds)(problem, sweep, device, config),
         )
         return packing + Plan((launch,)) + border_plan(problem, device)
 
@@ -140,9 +122,7 @@ def _allows(sweep: Sweep, device: Device, config: Config) -> bool:
     rows = height.span(config.item_h) if config.unrolling == 2 else 1
     products = sums * lanes * along_w.most_taps * (height.most_taps if config.unrolling == 2 else 1)
     return (
-        along_w.span(config.item_w * run) * lanes <= 128
-        and rows <= 12
-        and products <= (256 if device.is_cpu else 2048)
+        along_w.span(config.item_w * run) * lanes <= 128 and rows <= 12 and products <= (256 if device.is_cpu else 2048)
     )
 
 
@@ -151,6 +131,48 @@ def _seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Config)
     if device.is_cpu:
         efficiency *= config.width / device.vector_width
     return compute_seconds(device, problem.flops, efficiency) + traffic_seconds(problem, device)
+
+
+class _Cycles(NamedTuple):
+    """The GPU cost model's coefficients, fitted to timings on an H100."""
+
+    # Issue slots per work-item: a multiply-add, a loaded lane, a load, a scattered load, and the item itself.
+    multiply_add: float = 2.92
+    lane: float = 0.199
+    load: float = 0.256
+    scattered_load: float = 18.4
+    item: float = 13.4
+    # The wait for each source row that is not unrolled, and what a lone warp needs per slot.
+    latency: float = 209.0
+    lone_slot: float = 1.14
+    launch: float = 1870.0
+    byte: float = 0.112
+
+
+_CYCLES = _Cycles()
+
+
+def _gpu_seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Config) -> float:
+    cost, across, (depth, height, along_w) = _CYCLES, _across_channels(sweep), sweep.slides
+    lanes, run = config.width, 1 if across else config.width
+    # Rows in the padding are skipped.
+    rows = min(height.span(config.item_h), height.source_size) * depth.most_taps * sweep.channels
+    taps = sweep.mean_taps * sweep.channels * min(height.source_size / height.span(1), 1)
+    sums = config.item_h * config.item_w
+    window = along_w.span(config.item_w * run) if config.unrolling else along_w.most_taps * sums * run
+    weights = taps * (1 if config.unrolling == 2 else config.item_h)
+    vector_weights = not across or config.pack
+    slots = cost.item + sums * lanes * taps * cost.multiply_add + (rows * window + sums) * (cost.load + lanes / run * cost.lane)
+    slots += weights * (cost.load if vector_weights else lanes * cost.scattered_load)
+    slots += 0 if across else (rows * window + sums * run) * cost.scattered_load * math.sqrt(config.item_w * run) / 8
+    items = sweep.batch * sweep.phases * depth.count * sweep.result_channels * ceil_div(height.count, config.item_h)
+    groups = items * ceil_div(along_w.count, config.item_w * run) * run / lanes / 128
+    registers = 32 + lanes * sums + window * lanes / run * (2 if config.unrolling == 2 else 1)
+    per_unit = math.ceil(groups / device.compute_units)
+    waves = math.ceil(per_unit / min(max(512 // registers, 2), 12))
+    chain = waves * (slots * cost.lone_slot + cost.latency * (1 if config.unrolling == 2 else rows))
+    moved = memory_bytes(problem.bytes_of("x") + problem.bytes_of("y")) * cost.byte / device.compute_units
+    return (cost.launch + smooth_max(per_unit * slots, chain, moved)) * 256 * device.compute_units / device.nominal_flops
 
 
 def _packing(problem: ConvProblem, device: Device) -> tuple[Plan, Geometry]:
@@ -164,16 +186,12 @@ def _packing(problem: ConvProblem, device: Device) -> tuple[Plan, Geometry]:
     spatial = (taps[1] * taps[2] * tap, taps[2] * tap, tap)
     launch = copy_launch(
         (*taps, geometry.filters, geometry.groups),
-        StridedView.in_elements(
-            "w", problem.w_dtype, (*geometry.w.spatial, geometry.w.outer, geometry.w_group)
-        ),
+        StridedView.in_elements("w", problem.w_dtype, (*geometry.w.spatial, geometry.w.outer, geometry.w_group)),
         StridedView.in_elements(_PACKED, problem.accumulator, (*spatial, filters, group)),
         device,
     )
     packed = {_PACKED: problem.elements_of("w") * dtypes.size_of(problem.accumulator)}
-    return Plan(packing=(launch,), packed=packed), replace(
-        geometry, w=Strides(filters, 0, spatial), w_group=group
-    )
+    return Plan(packing=(launch,), packed=packed), replace(geometry, w=Strides(filters, 0, spatial), w_group=group)
 
 
 def _gradient_space(problem: ConvProblem, sweep: Sweep, widths: dict[str, list[int]]) -> Space:
@@ -183,9 +201,7 @@ def _gradient_space(problem: ConvProblem, sweep: Sweep, widths: dict[str, list[i
         "column_splits": covering((1, 4, 8, 16, 32), along_w.count),
     }
     elements = problem.elements_of(problem.result)
-    return Space(
-        {**widths, **choices}, lambda config: partials.fit(elements, config.row_splits * config.column_splits)
-    )
+    return Space({**widths, **choices}, lambda config: partials.fit(elements, config.row_splits * config.column_splits))
 
 
 def _gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:

@@ -1,5 +1,7 @@
 """Tensor cores for large depthwise filters: each row of a filter becomes a banded matrix."""
 
+import math
+
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -24,9 +26,7 @@ class DepthwiseToeplitz(Solver):
         sweep = sweep_of(problem)
         if sweep.channels > 1 or sweep.filters > 1 or problem.padding_mode != "zeros":
             return "it needs one channel and one filter in a group, and zeros for padding"
-        if any(
-            slide.step > 1 or slide.tap_step > 1 or slide.most_taps > _MOST_TAPS for slide in sweep.slides
-        ):
+        if any(slide.step > 1 or slide.tap_step > 1 or slide.most_taps > _MOST_TAPS for slide in sweep.slides):
             return f"it needs a stride and a dilation of 1, and at most {_MOST_TAPS} taps on an axis"
         return None
 
@@ -87,9 +87,7 @@ def _steps(sweep: Sweep) -> int:
 def _local_bytes(sweep: Sweep, config: Config) -> int:
     height, (tile_h, tile_w) = sweep.slides[1], tile_of(sweep, config)
     pitch = 16 * (ceil_div(tile_w, 16) + _steps(sweep) - 1) + 8
-    return (
-        2 * config.images * height.span(tile_h) * pitch + 64 * height.most_taps * (_steps(sweep) + 1) + 1024
-    )
+    return 2 * config.images * height.span(tile_h) * pitch + 64 * height.most_taps * (_steps(sweep) + 1) + 1024
 
 
 def _seconds(sweep: Sweep, device: Device, config: Config) -> float:
@@ -98,15 +96,10 @@ def _seconds(sweep: Sweep, device: Device, config: Config) -> float:
     (copy_h, copy_w), rounds = _copied(sweep, config), ceil_div(config.images * tile_h, 16)
     per_round = height.most_taps * (1.6 * ceil_div(tile_w, 8) * _steps(sweep) + 2 * _steps(sweep) + 2)
     cells = config.images * (copy_h * copy_w + tile_h * tile_w) * (0.2 if width.source_stride == 1 else 1.5)
-    work = (
-        rounds * per_round + cells + _local_bytes(sweep, config) / 128 + 6 * height.most_taps * _steps(sweep)
-    )
+    work = rounds * per_round + cells + _local_bytes(sweep, config) / 128 + 6 * height.most_taps * _steps(sweep)
     per_unit = ceil_div(_groups(sweep, config), device.compute_units)
     resident = min(device.static_local_bytes // _local_bytes(sweep, config), 24 // config.warps, per_unit)
     chain = ceil_div(per_unit, resident) * (
         2500 + 6 * cells / config.warps + 5 * ceil_div(rounds, config.warps) * per_round
     )
-    return (
-        device.launch_seconds
-        + float((per_unit * work) ** 2 + chain**2) ** 0.5 / tensor_cores.CYCLES_PER_SECOND
-    )
+    return device.launch_seconds + math.hypot(per_unit * work, chain) / tensor_cores.CYCLES_PER_SECOND

@@ -36,11 +36,7 @@ def _plan(problem: ConvProblem, device: Device, border_only: bool) -> Plan:
     geometry, epilogue = geometry_of(problem), epilogue_of(problem)
     elements = problem.elements_of(problem.result)
     copies = {f"COPIES_{name}": 1 + axis.before + max(axis.after, 0) for name, axis in geometry.named_axes}
-    share = (
-        min(sum((axis.before + abs(axis.after)) / axis.size for axis in geometry.axes), 1)
-        if border_only
-        else 1
-    )
+    share = min(sum((axis.before + abs(axis.after)) / axis.size for axis in geometry.axes), 1) if border_only else 1
     # Few long sums leave most of a GPU idle.
     busy = min(elements / (device.compute_units * (1 if device.is_cpu else 1024)), 1) if elements else 1
     launch = item_launch(

@@ -80,9 +80,7 @@ class DirectTiled(Solver):
         constants["PITCH"] = _pitch(sweep, config)
         loads = ceil_div(height.span(tile_h) * width.span(tile_w), _group_size(sweep, config))
         constants["LOAD_BATCH"] = 1 if device.is_cpu else ceil_div(loads, ceil_div(loads, 12))
-        constants["ALIGNED_STORES"] = (
-            not device.is_cpu and config.width <= 4 and width.result_size % config.width == 0
-        )
+        constants["ALIGNED_STORES"] = not device.is_cpu and config.width <= 4 and width.result_size % config.width == 0
         constants["ROWS_ADJACENT"] = width.source_stride == 1
         flops = 2 * groups * tile_h * tile_w * config.filter_block * sweep.channels * sweep.mean_taps
         launch = Launch(
@@ -124,9 +122,7 @@ def _allows(sweep: Sweep, device: Device, accumulator: str, config: Config) -> b
     vectors = config.filter_block * config.item_h * config.item_w
     unrolled = vectors * (1, width.most_taps, height.most_taps * width.most_taps)[config.unrolling]
     group_size = _group_size(sweep, config)
-    if group_size > min(device.max_group_size, 512) or vectors * config.width > (
-        256 if device.is_cpu else 64
-    ):
+    if group_size > min(device.max_group_size, 512) or vectors * config.width > (256 if device.is_cpu else 64):
         return False
     if vectors > 32 or unrolled * (1 if device.is_cpu else config.width) > _MOST_UNROLLED // (
         8 if device.is_cpu else 1
@@ -147,7 +143,7 @@ def _efficiency(sweep: Sweep, device: Device, config: Config) -> float:
     scattered = 1 if width.source_stride == 1 else 3
     if not device.is_cpu:
         reuse = config.filter_block * config.item_h * config.item_w * config.width
-        return min(0.05 * reuse, 0.4) * min(sweep.mean_taps / 25, 1) ** 0.5 / scattered
+        return min(0.05 * reuse, 0.4) * math.sqrt(min(sweep.mean_taps / 25, 1)) / scattered
     # Items that touch the padding read one element at a time.
     rows, columns = height.span(config.item_h), width.span(config.item_w * config.width)
     interior = max(1 - rows / height.source_size, 0) * max(1 - columns / width.source_size, 0)

@@ -23,11 +23,7 @@ class FewChannels(Solver):
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := tensor_cores.why_not(problem, device):
             return reason
-        if (
-            problem.direction != "forward"
-            or problem.groups > 1
-            or problem.x_extents.channels > _MOST_CHANNELS
-        ):
+        if problem.direction != "forward" or problem.groups > 1 or problem.x_extents.channels > _MOST_CHANNELS:
             return f"it computes forward, in one group of at most {_MOST_CHANNELS} input channels"
         if _operand_type(problem) not in dtypes.HALVES:
             return "it multiplies 16-bit floats"
@@ -89,8 +85,7 @@ class FewChannels(Solver):
             group_size=group_size,
             constants=constants,
             sizes={"TILES": tile_count(sweep, config), "WALKERS": walkers},
-            seconds=device.launch_seconds
-            + (max(times) + 0.3 * min(times)) * (1 if sweep.result.channel == 1 else 2),
+            seconds=device.launch_seconds + (max(times) + 0.3 * min(times)) * (1 if sweep.result.channel == 1 else 2),
         )
         return Plan((launch,))
 

@@ -66,9 +66,7 @@ def _band_rows(problem: ConvProblem, device: Device, staging: int) -> int:
         return 0
     if problem.dtype_of("x") in dtypes.BYTES:  # Their columns interleave four channels.
         return 0
-    budget = (
-        min(device.local_bytes, 32768) if staging == WHOLE_IMAGE else min(device.local_bytes, _BAND_BYTES)
-    )
+    budget = min(device.local_bytes, 32768) if staging == WHOLE_IMAGE else min(device.local_bytes, _BAND_BYTES)
     rows = budget // (width.reach(width.outputs) * dtypes.size_of(problem.dtype_of("x")))
     band = min(max((rows - height.reach(1)) // height.stride + 1, 0), height.outputs)
     if staging == WHOLE_IMAGE:
@@ -76,9 +74,7 @@ def _band_rows(problem: ConvProblem, device: Device, staging: int) -> int:
     return min(band, ceil_div(height.outputs, 2))
 
 
-def _staged_launch(
-    problem: ConvProblem, device: Device, view: GemmView, chunk: Chunk, staging: int
-) -> Launch:
+def _staged_launch(problem: ConvProblem, device: Device, view: GemmView, chunk: Chunk, staging: int) -> Launch:
     geometry = geometry_of(problem)
     _, height, width = geometry.axes
     band = _band_rows(problem, device, staging)

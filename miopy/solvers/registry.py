@@ -49,9 +49,7 @@ def solvers() -> dict[str, Solver]:
             loaded = entry.load()
             _add(known, loaded() if isinstance(loaded, type) else loaded)
         except Exception as error:  # Another package's fault must not take convolutions down with it.
-            warnings.warn(
-                f"the solver plug-in {entry.name} was left out: {error}", MiopyWarning, stacklevel=2
-            )
+            warnings.warn(f"the solver plug-in {entry.name} was left out: {error}", MiopyWarning, stacklevel=2)
     return known
 
 
@@ -76,9 +74,7 @@ def solver_named(name: object) -> Solver:
     for solver in solvers().values():
         if isinstance(name, str) and name.lower() == solver.name.lower():
             return solver
-    raise BadParameterError(
-        f"solver is {name!r}; it must be one of {', '.join(solvers())}, or a result of find"
-    )
+    raise BadParameterError(f"solver is {name!r}; it must be one of {', '.join(solvers())}, or a result of find")
 
 
 def refusal(solver: Solver, problem: ConvProblem, device: Device) -> str | None:

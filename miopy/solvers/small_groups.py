@@ -1,5 +1,7 @@
 """Tensor cores for small groups and small depthwise filters, several groups to an instruction."""
 
+import math
+
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -44,14 +46,11 @@ class SmallGroups(Solver):
             return (
                 64 <= _group_size(config) <= min(device.max_group_size, 512)
                 and _local_bytes(sweep, config) * config.resident <= device.static_local_bytes
-                and 4 * _steps(sweep) + 44
-                <= tensor_cores.most_registers(_group_size(config), config.resident)
+                and 4 * _steps(sweep) + 44 <= tensor_cores.most_registers(_group_size(config), config.resident)
             )
 
         slabs = [
-            slab
-            for slab in (16, 32, 48, 64, 96, 128)
-            if not (sweep.result_channels % slab or slab % sweep.channels)
+            slab for slab in (16, 32, 48, 64, 96, 128) if not (sweep.result_channels % slab or slab % sweep.channels)
         ]
         choices = {
             "tile_h": covering((1, 2, 4, 8, 16), height.count),
@@ -116,7 +115,5 @@ def _seconds(sweep: Sweep, device: Device, config: Config) -> float:
     busy = together * (
         turns * max(working, moved * (config.slab + 16) / 10) + 30 * _steps(sweep) * warps_n * config.warps_m
     )
-    chain = 1500 + turns * (
-        1200 / config.buffers**2 + ceil_div(rounds, config.warps_m) * (20 * _steps(sweep) + 120)
-    )
-    return device.launch_seconds + float(busy**2 + chain**2) ** 0.5 / tensor_cores.CYCLES_PER_SECOND
+    chain = 1500 + turns * (1200 / config.buffers**2 + ceil_div(rounds, config.warps_m) * (20 * _steps(sweep) + 120))
+    return device.launch_seconds + math.hypot(busy, chain) / tensor_cores.CYCLES_PER_SECOND

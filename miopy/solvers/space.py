@@ -88,18 +88,14 @@ class Space:
         """The first legal wish. Each later one changes the one before; missing parameters take their least value."""
         config = Config({name: values[0] for name, values in self.choices.items()})
         for wish in wishes:
-            config = Config(
-                config, **{name: at_most(self.choices[name], value) for name, value in wish.items()}
-            )
+            config = Config(config, **{name: at_most(self.choices[name], value) for name, value in wish.items()})
             if self.allows(config):
                 return config
         return next(iter(self))
 
 
 def combinations(choices: Choices) -> Iterator[Config]:
-    return (
-        Config(dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values())
-    )
+    return (Config(dict(zip(choices, values, strict=True))) for values in itertools.product(*choices.values()))
 
 
 def at_most(values: Sequence[int], limit: float) -> int:

@@ -38,9 +38,7 @@ class SubUpSample(Solver):
                 {"chunk_kib": unfolding.chunk_choices(view), "sample_width": _WIDTHS}
             )
         batch = geometry_of(problem).batch
-        images = [
-            count for count in covering([4**power for power in range(12)], batch) if count * 4096 >= batch
-        ]
+        images = [count for count in covering([4**power for power in range(12)], batch) if count * 4096 >= batch]
         choices = {"images": images, "sample_width": _WIDTHS, "splits": (1,)}
         return gemm.space(gemm_view(_dense(problem, batch), device), device).extended(choices)
 
@@ -82,9 +80,7 @@ def _scattering_plan(problem: ConvProblem, device: Device, config: Config) -> Pl
     width = widest(config.sample_width, problem.result_channels if across_channels else geometry.axes[2].size)
     pixels = math.prod(problem.y_extents.spatial)
 
-    packing, whole = gemm.with_packed_weights(
-        gemm_view(_dense(problem, geometry.batch), device), device, config
-    )
+    packing, whole = gemm.with_packed_weights(gemm_view(_dense(problem, geometry.batch), device), device, config)
     plans = [packing, Plan(scratch={_DENSE: dense.bytes_of("x")})]
     for first in range(0, geometry.batch, images):
         count = min(images, geometry.batch - first)
@@ -100,9 +96,7 @@ def _scattering_plan(problem: ConvProblem, device: Device, config: Config) -> Pl
             device,
             cells // width,
             constants={"WIDTH": width, "ACROSS_CHANNELS": across_channels},
-            sizes=geometry.sizes()
-            | strides.sizes("DENSE")
-            | {"FIRST_IMAGE": RunTime(first), "IMAGES": RunTime(count)},
+            sizes=geometry.sizes() | strides.sizes("DENSE") | {"FIRST_IMAGE": RunTime(first), "IMAGES": RunTime(count)},
             context={"epilogue": epilogue},
             wide=geometry.wide,
             seconds=memory_seconds(device, 3 * cells * dtypes.size_of(problem.out_dtype)),

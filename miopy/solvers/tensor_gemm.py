@@ -69,6 +69,4 @@ class MergedPhases(ImplicitGemmMma):
         return replace(super().traits(problem), padded_filters=True)
 
     def product(self, problem: ConvProblem, device: Device) -> Product:
-        return gemm_tensor.product(
-            problem, merged_view(problem, device), device, wgmma=device.tensor_sm == 90
-        )
+        return gemm_tensor.product(problem, merged_view(problem, device), device, wgmma=device.tensor_sm == 90)

@@ -67,9 +67,9 @@ class Winograd(Solver):
     def space(self, problem: ConvProblem, device: Device) -> Space:
         whole = _Tiling(problem, device, tile=2, chunk_kib=2**40)
         needed = covering(_CHUNK_KIB, ceil_div(whole.pitch * whole.tile_bytes, 1024))
-        sizes = [
-            kib for kib in needed if whole.tiles <= _MOST_CHUNKS * replace(whole, chunk_kib=kib).pitch
-        ] or needed[-1:]
+        sizes = [kib for kib in needed if whole.tiles <= _MOST_CHUNKS * replace(whole, chunk_kib=kib).pitch] or needed[
+            -1:
+        ]
         return gemm.space(whole.view(whole.pitch, panel=1), device).extended(
             {"tile": (2, 4), "chunk_kib": sizes, "splits": (1,), "pack": (1,)}
         )
@@ -77,22 +77,16 @@ class Winograd(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         space = self.space(problem, device)
         # A CPU keeps a chunk in its last cache; a GPU needs enough tiles to fill it.
-        kib = at_most(
-            space.choices["chunk_kib"], 8192 * device.compute_units if device.is_cpu else _CHUNK_KIB[-1]
-        )
+        kib = at_most(space.choices["chunk_kib"], 8192 * device.compute_units if device.is_cpu else _CHUNK_KIB[-1])
         configs = []
         for tile in (2, 4):
             tiling = _Tiling(problem, device, tile, kib)
-            product = gemm.default_config(
-                tiling.view(tiling.pitch, panel=1), device, packed_once=True, most_splits=1
-            )
+            product = gemm.default_config(tiling.view(tiling.pitch, panel=1), device, packed_once=True, most_splits=1)
             configs.append(space.first_legal(Config(product, tile=tile, chunk_kib=kib)))
         plans = {config: self.plan(problem, device, config) for config in configs}
         return min(
             configs,
-            key=lambda config: (
-                (plans[config] if problem.packed_weights else plans[config].packing_each_call()).seconds
-            ),
+            key=lambda config: (plans[config] if problem.packed_weights else plans[config].packing_each_call()).seconds,
         )
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
@@ -170,13 +164,9 @@ class _Tiling:
     def view(self, tiles: int, panel: int) -> GemmView:
         """One product per point and group: tiles x channels by filters x channels."""
         sweep, pitch = self.sweep, self.pitch
-        view = replace(
-            gemm_view(self.problem, self.device), groups=self.points * sweep.groups, depth=sweep.channels
-        )
+        view = replace(gemm_view(self.problem, self.device), groups=self.points * sweep.groups, depth=sweep.channels)
         weights = Panels(sweep.filters, sweep.channels, panel).matrix(view, gemm.PACKED, "float32")
-        inputs = Panels(pitch, sweep.channels, 1 if self.channels_last else pitch).matrix(
-            view, _INPUTS, "float32"
-        )
+        inputs = Panels(pitch, sweep.channels, 1 if self.channels_last else pitch).matrix(view, _INPUTS, "float32")
         extent: Size = tiles if self.tiles <= pitch else RunTime(tiles)
         if self.channels_last:
             out = Panels(pitch, sweep.filters).matrix(view, _PRODUCTS, "float32")

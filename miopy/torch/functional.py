@@ -17,9 +17,7 @@ def _geometry(
     rank: int, w_shape: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: Any
 ) -> tuple[list[int], list[int], list[int], int]:
     if len(w_shape) != rank + 2:
-        raise BadParameterError(
-            f"weight has shape {tuple(w_shape)}; a {rank}D convolution needs {rank + 2} axes"
-        )
+        raise BadParameterError(f"weight has shape {tuple(w_shape)}; a {rank}D convolution needs {rank + 2} axes")
     steps, gaps = (
         arguments.per_axis("stride", stride, rank, 1),
         arguments.per_axis("dilation", dilation, rank, 1),
@@ -29,9 +27,7 @@ def _geometry(
     elif arguments.choice("padding (if not numbers)", padding, ("same", "valid")) == "valid":
         flat = [0, 0] * rank
     elif max(steps) > 1:
-        raise BadParameterError(
-            f"padding is 'same' with stride {steps}; as in PyTorch, it needs a stride of 1"
-        )
+        raise BadParameterError(f"padding is 'same' with stride {steps}; as in PyTorch, it needs a stride of 1")
     else:
         flat = [cells for span in spans(tuple(w_shape[2:]), gaps) for cells in ((span - 1) // 2, span // 2)]
     return list(steps), flat, list(gaps), arguments.integer("groups", groups, 1)
@@ -40,9 +36,7 @@ def _geometry(
 def _check_alike(**tensors: Tensor | None) -> None:
     (first_name, first), *others = ((name, tensor) for name, tensor in tensors.items() if tensor is not None)
     if not first.is_floating_point():
-        raise BadParameterError(
-            f"{first_name} is {first.dtype}; it must be float16, bfloat16, float32 or float64"
-        )
+        raise BadParameterError(f"{first_name} is {first.dtype}; it must be float16, bfloat16, float32 or float64")
     for name, tensor in others:
         if (tensor.dtype, tensor.device) != (first.dtype, first.device):
             raise BadParameterError(
@@ -50,9 +44,7 @@ def _check_alike(**tensors: Tensor | None) -> None:
             )
 
 
-def _batched(
-    operator: Any, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
-) -> Tensor:
+def _batched(operator: Any, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     _check_alike(input=input, weight=weight, bias=bias)
     if input.dim() not in (rank + 1, rank + 2):
         raise BadParameterError(
@@ -120,9 +112,7 @@ def conv2d_input(
         _geometry(2, weight.shape, stride, padding, dilation, groups),
     )
     result = (
-        operators.backward_data(grad_output, weight, shape, *geometry)
-        if len(shape) == grad_output.dim() == 4
-        else None
+        operators.backward_data(grad_output, weight, shape, *geometry) if len(shape) == grad_output.dim() == 4 else None
     )
     if result is None or result.shape != shape:
         raise BadParameterError(

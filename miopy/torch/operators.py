@@ -38,17 +38,15 @@ def _options(
         "groups": groups,
         "layout": layouts.data_layouts(len(stride))[_is_channels_last(first, second)],
         "math": "tf32" if may_round else "default",
-        "deterministic": torch.are_deterministic_algorithms_enabled()
-        or bool(torch.backends.cudnn.deterministic),
+        "deterministic": torch.are_deterministic_algorithms_enabled() or bool(torch.backends.cudnn.deterministic),
     }
 
 
-def _run(
-    function: Any, first: Tensor, second: Tensor, third: Any, geometry: tuple[Any, ...], **more: Any
-) -> Tensor:
+def _run(function: Any, first: Tensor, second: Tensor, third: Any, geometry: tuple[Any, ...], **more: Any) -> Tensor:
     options = _options(first, second, *geometry) | more
+    result: Tensor
     if not _is_channels_last(first, second):
-        result: Tensor = function(first, second, third, **options)
+        result = function(first, second, third, **options)
         return result
     result = function(first.movedim(1, -1), second.movedim(1, -1), third, **options)
     # Detached, so that autograd does not take the result for a view, which could not be changed in place.
@@ -66,10 +64,7 @@ def _free_cells(
 ) -> list[int]:
     """On each axis, how far the filter can move over the padded input."""
     covered = spans(tuple(w_shape[2:]), tuple(dilation))
-    return [
-        size + padding[2 * axis] + padding[2 * axis + 1] - covered[axis]
-        for axis, size in enumerate(x_shape[2:])
-    ]
+    return [size + padding[2 * axis] + padding[2 * axis + 1] - covered[axis] for axis, size in enumerate(x_shape[2:])]
 
 
 @torch.library.custom_op("miopy::forward", mutates_args=())
@@ -123,10 +118,7 @@ def backward_data(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    unread = [
-        free % step
-        for free, step in zip(_free_cells(x_shape, w.shape, padding, dilation), stride, strict=True)
-    ]
+    unread = [free % step for free, step in zip(_free_cells(x_shape, w.shape, padding, dilation), stride, strict=True)]
     result: Tensor = transpose(dy, w, None, unread, stride, padding, dilation, groups)
     return result
 
@@ -136,8 +128,7 @@ def _forward_shape(
     x: Tensor, w: Tensor, bias: Any, stride: list[int], padding: list[int], dilation: list[int], groups: int
 ) -> Tensor:
     sizes = (
-        free // step + 1
-        for free, step in zip(_free_cells(x.shape, w.shape, padding, dilation), stride, strict=True)
+        free // step + 1 for free, step in zip(_free_cells(x.shape, w.shape, padding, dilation), stride, strict=True)
     )
     return _empty((x.shape[0], w.shape[0], *sizes), x, w)
 
@@ -154,9 +145,7 @@ def _transpose_shape(
     groups: int,
 ) -> Tensor:
     free = _free_cells([0] * x.dim(), w.shape, padding, dilation)
-    sizes = (
-        (size - 1) * stride[axis] - free[axis] + output_padding[axis] for axis, size in enumerate(x.shape[2:])
-    )
+    sizes = ((size - 1) * stride[axis] - free[axis] + output_padding[axis] for axis, size in enumerate(x.shape[2:]))
     return _empty((x.shape[0], w.shape[1] * groups, *sizes), x, w)
 
 
@@ -195,11 +184,7 @@ def _transpose_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     # An output padding of a whole stride or more gives the forward problem cells that x does not have.
     free = _free_cells(dy.shape, w.shape, padding, dilation)
     extra = [cells // step + 1 - size for cells, step, size in zip(free, stride, x.shape[2:], strict=True)]
-    whole = (
-        torch.nn.functional.pad(x, [side for cells in extra[::-1] for side in (0, cells)])
-        if any(extra)
-        else x
-    )
+    whole = torch.nn.functional.pad(x, [side for cells in extra[::-1] for side in (0, cells)]) if any(extra) else x
     return _gradients(
         ctx,
         lambda: forward(dy, w, None, *ctx.geometry)[tuple(map(slice, x.shape))],

@@ -25,9 +25,7 @@ class StridedView:
 
     @staticmethod
     def dense(buffer: str, dtype: str, shape: Sequence[int]) -> "StridedView":
-        return StridedView.in_elements(
-            buffer, dtype, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        )
+        return StridedView.in_elements(buffer, dtype, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def copy_launch(shape: Sequence[int], source: StridedView, target: StridedView, device: Device) -> Launch:

@@ -50,9 +50,7 @@ def gather_launch(
         ),
         run,
     )
-    adjacent = source.vector_width(side, width) == width and divides(
-        width, outer if side == "outer" else view.depth
-    )
+    adjacent = source.vector_width(side, width) == width and divides(width, outer if side == "outer" else view.depth)
     items = target.elements // width
     sizes: dict[str, Size] = {"ITEMS": items, "OUTER": layout.padded_outer, "INNER": layout.depth, "RUN": run}
     sizes |= {"SOURCE_OUTER": outer, "SOURCE_INNER": view.depth, "GROUPS": view.groups, "PHASES": view.phases}

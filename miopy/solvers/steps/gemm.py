@@ -25,8 +25,7 @@ def split_choices(view: GemmView, least_share: int = _LEAST_SHARE) -> list[int]:
     return [
         splits
         for splits in SPLITS
-        if splits == 1
-        or (splits * least_share <= view.most_depth and partials.fit(view.result_elements, splits))
+        if splits == 1 or (splits * least_share <= view.most_depth and partials.fit(view.result_elements, splits))
     ]
 
 
@@ -35,9 +34,7 @@ def space(view: GemmView, device: Device) -> Space:
     return tiles.extended({"splits": split_choices(view), "pack": (0, 1) if view.weights else (0,)})
 
 
-def default_config(
-    view: GemmView, device: Device, packed_once: bool, most_splits: int = SPLITS[-1]
-) -> Config:
+def default_config(view: GemmView, device: Device, packed_once: bool, most_splits: int = SPLITS[-1]) -> Config:
     loop = gemm_vector if device.is_cpu else gemm_tiled
     pack = view.weights is not None and (view.is_bytes or loop.wants_packing(view, packed_once))
     legal = space(view, device)
@@ -51,8 +48,7 @@ def default_config(
         Config(tiles, splits=splits, pack=int(pack))
         for tiles in loop.shortlist(view, device)
         for splits in legal.choices["splits"]
-        if splits == 1
-        or splits <= min(16 * device.compute_units / loop.blocks(view, device, tiles), most_splits)
+        if splits == 1 or splits <= min(16 * device.compute_units / loop.blocks(view, device, tiles), most_splits)
     ]
     return min(filter(legal.__contains__, configs), key=seconds, default=None) or next(iter(legal))
 
@@ -72,9 +68,7 @@ def packed(view: GemmView, device: Device, layout: Panels, dtype: str) -> tuple[
     assert view.weights is not None
     target = layout.matrix(view, PACKED, dtype)
     packing = gather_launch(view, view.weights, target, layout, device, most_width=8)
-    return Plan(packing=(packing,), packed={PACKED: bytes_of(target)}), view.with_operand(
-        view.weights, target
-    )
+    return Plan(packing=(packing,), packed={PACKED: bytes_of(target)}), view.with_operand(view.weights, target)
 
 
 def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -> Launch:
@@ -82,23 +76,17 @@ def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -
     return (gemm_vector.launch if device.is_cpu else gemm_tiled.launch)(view, device, config, epilogue)
 
 
-def plan(
-    problem: ConvProblem, view: GemmView, device: Device, config: Config, pieces: Pieces | None = None
-) -> Plan:
+def plan(problem: ConvProblem, view: GemmView, device: Device, config: Config, pieces: Pieces | None = None) -> Plan:
     packing, view = with_packed_weights(view, device, config)
     parts = list(pieces(view)) if pieces else [(Plan(), view)]
     # Pieces of the depth all add to the same sums.
     adding = view.pixels_are_depth and len(parts) > 1
     in_partials = adding or config.splits > 1
-    epilogue = (
-        Epilogue.raw(partials.BUFFER, view.accumulator, adding) if in_partials else epilogue_of(problem)
-    )
+    epilogue = Epilogue.raw(partials.BUFFER, view.accumulator, adding) if in_partials else epilogue_of(problem)
     plans = [packing]
     if adding:
         plans.append(
-            Plan(
-                (fill_zero(partials.BUFFER, view.accumulator, config.splits * view.result_elements, device),)
-            )
+            Plan((fill_zero(partials.BUFFER, view.accumulator, config.splits * view.result_elements, device),))
         )
     for preparing, part in parts:
         plans += [preparing, Plan((launch(part, device, config, epilogue),))]

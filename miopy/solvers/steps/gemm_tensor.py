@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from miopy import dtypes
 from miopy.device import Device
@@ -12,7 +13,7 @@ from miopy.solvers.space import Config, Space, combinations, covering
 from miopy.solvers.steps import gemm, partials, tensor_cores
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, round_up, widest
+from miopy.solvers.steps.grid import ceil_div, memory_bytes, round_up, smooth_max, widest
 from miopy.solvers.steps.matrix import Side, divides, largest
 from miopy.solvers.steps.view import GemmView, Operand
 
@@ -138,8 +139,7 @@ def _local_bytes(product: Product, config: Config) -> int:
     variant = product.variant(config)
     operands = ((variant.a, config.tile_m), (variant.b, config.tile_n))
     tiles = sum(
-        tile * _LINE_BYTES * (config.stages if mode.piece else min(config.stages, 2))
-        for mode, tile in operands
+        tile * _LINE_BYTES * (config.stages if mode.piece else min(config.stages, 2)) for mode, tile in operands
     )
     staged = (config.tile_m + 4) * config.tile_n if config.swap else config.tile_m * (config.tile_n + 8)
     return max(tiles, 0 if _direct_width(product, config) else 4 * staged)
@@ -178,11 +178,7 @@ def space(product: Product) -> Space:
     def allows(config: Config) -> bool:
         variant, (warps_m, warps_n) = product.variant(config), _warps(product, config)
         size, steps = 32 * warps_m * warps_n, _steps(product, config)
-        if (
-            config.tile_m % (16 * warps_m)
-            or config.tile_n % (16 * warps_n)
-            or size > product.device.max_group_size
-        ):
+        if config.tile_m % (16 * warps_m) or config.tile_n % (16 * warps_n) or size > product.device.max_group_size:
             return False
         for mode, tile, extent in (
             (variant.a, config.tile_m, variant.view.most_rows),
@@ -233,9 +229,7 @@ def shortlist(product: Product) -> list[Config]:
             max(count for count in splits if count == 1 or count * blocks <= waves * units)
             for waves in (0, 0.5, 1, 2, 3)
         }
-        configs += [
-            Config(tiles, splits=count, stages=depth) for count in sorted(filling) for depth in stages
-        ]
+        configs += [Config(tiles, splits=count, stages=depth) for count in sorted(filling) for depth in stages]
     return [config for config in configs if legal.allows(config)]
 
 
@@ -248,46 +242,73 @@ def default_config(product: Product) -> Config:
 
 def total_seconds(product: Product, config: Config) -> float:
     packing = () if product.problem.packed_weights else product.variant(config).packing.packing
-    summing = (
-        partials.seconds(product.device, product.view.result_elements, config.splits)
-        if config.splits > 1
-        else 0
-    )
+    summing = partials.seconds(product.device, product.view.result_elements, config.splits) if config.splits > 1 else 0
     return seconds(product, config) + summing + sum(launch.seconds for launch in packing)
 
 
+class _Cycles(NamedTuple):
+    """The cost model's coefficients, fitted to timings on an H100."""
+
+    # Per 32 results and step.
+    wgmma: float = 1.0
+    mma: float = 1.6
+    # Per line of a tile: read from local memory; copied in pieces of 16, 8 or 4 bytes; or gathered.
+    local_read: float = 1.0
+    copy16: float = 1.87
+    copy8: float = 5.44
+    copy4: float = 6.0
+    steady_gather: float = 6.37
+    other_gather: float = 11.7
+    # Of one step in one work-group: a copy's wait, a gather's wait, the barriers, and issuing one load.
+    copy_latency: float = 1470.0
+    gather_latency: float = 723.0
+    step: float = 186.0
+    issue: float = 0.379
+    # Per result: for each of its bytes, and for staging it, at a store width of 1 and of any.
+    stored_byte: float = 0.0413
+    narrow_store: float = 0.196
+    staged_store: float = 0.00266
+    # Per work-group: what it keeps a compute unit busy for, and how long it takes to start and end.
+    group: float = 249.0
+    ramp: float = 86.1
+    spill: float = 0.128
+    launch: float = 1930.0
+    # Per byte and compute unit, from memory.
+    byte: float = 0.0642
+
+
+_CYCLES = _Cycles()
+
+
 def seconds(product: Product, config: Config) -> float:
-    """Each step of the depth takes as long as the slowest of the tensor cores, the loads and their latency."""
-    variant, device = product.variant(config), product.device
+    """The slowest of three: the compute units' busy time, one work-group's chain of waits, and the memory."""
+    variant, device, cost = product.variant(config), product.device, _CYCLES
     view, tile_m, tile_n = variant.view, config.tile_m, config.tile_n
-    groups = view.blocks(tile_m, tile_n) * config.splits
-    per_unit = ceil_div(groups, device.compute_units)
-    resident = min(_resident(product, config), per_unit)
-    # In cycles of one compute unit, for one work-group's step.
-    multiplying = tile_m * tile_n / 32 * (1.1 if product.wgmma else 1.8)
-    warps_m, warps_n = _warps(product, config)
-    reading = tile_m / 64 * (64 + tile_n) if product.wgmma else tile_m * warps_n + tile_n * warps_m
-    loading = sum(
-        tile * (3 * (16 / mode.piece) ** 0.5 if mode.piece else 5 if mode.steady_chunk else 10)
-        for mode, tile in ((variant.a, tile_m), (variant.b, tile_n))
-    )
-    busy = max(multiplying, reading + tile_m + tile_n, loading)
-    ahead = config.stages - 1 if variant.a.piece and variant.b.piece else 1
-    latency = 900 / max(ahead, 1) + 150
+    (warps_m, warps_n), size = _warps(product, config), _group_size(product, config)
+    per_unit = ceil_div(view.blocks(tile_m, tile_n) * config.splits, device.compute_units)
+    resident = _resident(product, config)
     steps = view.mean_depth / max(view.most_depth, 1) * _steps(product, config)
-    storing = (
-        tile_m
-        * tile_n
-        * (_result_size(product, config) / 32 + (0 if _direct_width(product, config) else 0.08))
-    )
-    throughput = per_unit * (steps * busy + storing * (1 if resident == 1 else 0.6))
-    chain = ceil_div(per_unit, resident) * (steps * max(busy, latency) + storing + 1500)
-    cycles = (throughput**3 + chain**3) ** (1 / 3)
+
+    loading = loads = 0.0
+    for mode, tile in ((variant.a, tile_m), (variant.b, tile_n)):
+        gathering = cost.steady_gather if mode.steady_chunk and mode.gathers_along_outer else cost.other_gather
+        loading += tile * {16: cost.copy16, 8: cost.copy8, 4: cost.copy4, 0: gathering}[mode.piece]
+        loads += tile / size * (_LINE_BYTES / mode.piece if mode.piece else product.tile_k * gathering / 16)
+    multiplying = tile_m * tile_n / 32 * (cost.wgmma if product.wgmma else cost.mma)
+    reading = tile_m / 64 * (64 + tile_n) if product.wgmma else tile_m * warps_n + tile_n * warps_m
+    pressure = (_registers(product, config) + loads) / tensor_cores.most_registers(size, resident)
+    busy = smooth_max(multiplying, reading * cost.local_read, loading) * (1 + cost.spill * max(pressure - 1, 0))
+    waiting = cost.copy_latency / max(config.stages - 1, 1) ** 2 if variant.a.piece and variant.b.piece else cost.gather_latency
+    step = smooth_max(busy * (4 / min(warps_m * warps_n, 4)), waiting + cost.step + loads * cost.issue)
+
+    staging = 0 if _direct_width(product, config) else cost.staged_store + cost.narrow_store / min(variant.store_width, 4)
+    storing = tile_m * tile_n * (_result_size(product, config) * cost.stored_byte + staging)
+    throughput = per_unit * (steps * busy + storing + cost.group)
+    chain = ceil_div(per_unit, resident) * (steps * step + storing * math.sqrt(256 / size) + cost.ramp)
     moved = sum(matrix.elements * dtypes.size_of(matrix.dtype) for matrix in (view.a, view.b))
     moved += view.result_elements * config.splits * _result_size(product, config)
-    return device.launch_seconds + (
-        (cycles / tensor_cores.CYCLES_PER_SECOND) ** 3 + (moved / device.nominal_bandwidth) ** 3
-    ) ** (1 / 3)
+    cycles = cost.launch + smooth_max(throughput, chain, memory_bytes(moved) * cost.byte / device.compute_units)
+    return cycles / tensor_cores.CYCLES_PER_SECOND
 
 
 def plan(product: Product, config: Config) -> Plan:
@@ -295,11 +316,7 @@ def plan(product: Product, config: Config) -> Plan:
     if config.splits == 1:
         return product.variant(config).packing + Plan((_launch(product, config, epilogue_of(problem)),))
     splitting = Plan((_launch(product, config, Epilogue.raw(partials.BUFFER, problem.accumulator)),))
-    return (
-        product.variant(config).packing
-        + splitting
-        + partials.summing_plan(problem, product.device, config.splits)
-    )
+    return product.variant(config).packing + splitting + partials.summing_plan(problem, product.device, config.splits)
 
 
 def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:

@@ -1,23 +1,17 @@
 """The GPU main loop: local-memory and register tiles (kernels/gemm_tiled.cl)."""
 
+from typing import NamedTuple
+
 from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Launch, values_of
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps.epilogue import Epilogue
-from miopy.solvers.steps.grid import ceil_div, memory_seconds, widest
+from miopy.solvers.steps.grid import ceil_div, memory_bytes, smooth_max, widest
 from miopy.solvers.steps.matrix import divides
 from miopy.solvers.steps.view import GemmView, Operand
 
 _TILES = (16, 32, 64, 128, 256)
-# (tile_m, tile_n, item_m, item_n) worth estimating when nothing has been measured.
-_SHORTLIST = (
-    *((m, n, 8, 8) for m, n in ((128, 128), (64, 128), (128, 64), (64, 256), (256, 64), (64, 64))),
-    *((m, n, 4, 8) for m, n in ((32, 128), (64, 64), (32, 256))),
-    *((m, n, 4, 4) for m, n in ((64, 64), (32, 64), (64, 32), (32, 32), (16, 128), (128, 32))),
-    *((m, 16, 4, 2) for m in (32, 128)),
-    (16, 16, 2, 2),
-)
 
 
 def space(view: GemmView, device: Device) -> Space:
@@ -47,17 +41,15 @@ def space(view: GemmView, device: Device) -> Space:
 
 
 def shortlist(view: GemmView, device: Device) -> list[Config]:
-    return [
-        Config(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, item_m=item_m, item_n=item_n)
-        for tile_m, tile_n, item_m, item_n in _SHORTLIST
-        for tile_k in (8, 16)
-    ]
+    """The configs worth estimating when nothing has been measured."""
+    return [config for config in space(view, device) if config.tile_k == 16 and config.item_m <= config.item_n <= 2 * config.item_m]
 
 
 def wants_packing(view: GemmView, packed_once: bool) -> bool:
+    """A launch of its own pays only where each weight is then read for many pixels."""
     assert view.weights is not None
     weights = view.operand(view.weights)
-    return packed_once or abs(weights.index(weights.nearest_side).fastest.stride) > 1
+    return packed_once or (abs(weights.index(weights.nearest_side).fastest.stride) > 1 and view.pixels > 1024)
 
 
 def blocks(view: GemmView, device: Device, config: Config) -> int:
@@ -68,27 +60,58 @@ def _group_size(config: Config) -> int:
     return config.tile_m // config.item_m * config.tile_n // config.item_n
 
 
+class _Cycles(NamedTuple):
+    """The cost model's coefficients, fitted to timings on an H100."""
+
+    # Issue slots per work-item: a multiply-add, a value read from local memory, a staged piece, a stored one.
+    multiply_add: float = 0.802
+    local_read: float = 2.49
+    piece: float = 13.5
+    scattered_piece: float = 12.1
+    store: float = 28.3
+    # Of one step in one work-group: its wait for memory, and what a lone warp needs per slot.
+    latency: float = 758.0
+    lone_slot: float = 1.06
+    ramp: float = 202.0
+    launch: float = 4040.0
+    spill: float = 0.00912
+    byte: float = 0.123
+
+
+_CYCLES = _Cycles()
+
+
 def seconds(view: GemmView, device: Device, config: Config) -> float:
-    """Blocks run in waves over the compute units, each as fast as its arithmetic or one load's latency allows."""
-    tile, item = config.tile_m * config.tile_n, config.item_m * config.item_n
-    # Issue slots per multiply-add: itself, its share of local reads, and its share of staging.
-    slots = 1 + 1.2 * (config.item_m + config.item_n) / item + 6 * (config.tile_m + config.tile_n) / tile
-    step = 2 * tile * (config.tile_k + 1) * slots / (device.nominal_flops / device.compute_units)
-    steps = ceil_div(round(view.mean_depth), config.tile_k * config.splits) + 48 / config.tile_k
+    """The slowest of three: the compute units' busy time, one work-group's chain of waits, and the memory."""
+    cost, size, item = _CYCLES, _group_size(config), config.item_m * config.item_n
+    slots = config.tile_k * (item * cost.multiply_add + (config.item_m + config.item_n) * cost.local_read)
+    held = 0.0
+    for matrix, tile in ((view.a, config.tile_m), (view.b, config.tile_n)):
+        side = matrix.nearest_side
+        values, width = tile * config.tile_k / size, matrix.vector_width(side, 4)
+        is_scattered = abs(matrix.index(side).fastest.stride) > 1
+        slots += values / width * (cost.piece + is_scattered * cost.scattered_piece) + values * (side == "inner") * cost.local_read
+        held += values + values / width * (1 + len(matrix.windows)) * (side == "inner")
+    registers = item + 2 * (config.item_m + config.item_n) + held + 24
+    slots *= 1 + cost.spill * max(registers - (_most_registers(config) or 255), 0)
+    steps = ceil_div(round(view.mean_depth), config.tile_k * config.splits)
+    storing = item / view.out.vector_width("inner", min(config.item_n, 4)) * cost.store
     per_unit = ceil_div(blocks(view, device, config) * config.splits, device.compute_units)
-    resident = max(min(65536 // (_group_size(config) * (item + 64)), per_unit), 1)
-    warps = resident * _group_size(config) / 32
-    wave = max(resident * step * (1 + 1.5 / warps), step * 128 / _group_size(config), 4e-7)
-    traffic = memory_seconds(
-        device, 4 * (view.a.elements + view.b.elements + view.result_elements * config.splits)
-    )
-    return max(device.launch_seconds + per_unit / resident * steps * wave, traffic)
+    resident = max(65536 // (size * min(int(registers), _most_registers(config) or 255)), 1)
+    throughput = per_unit * (steps * slots + storing) * size / 128
+    chain = ceil_div(per_unit, resident) * (steps * smooth_max(slots * cost.lone_slot, cost.latency) + storing + cost.ramp)
+    moved = 4 * (view.a.elements + view.b.elements + view.result_elements * config.splits)
+    cycles = cost.launch + smooth_max(throughput, chain, memory_bytes(moved) * cost.byte / device.compute_units)
+    return cycles * 256 * device.compute_units / device.nominal_flops
+
+
+def _most_registers(config: Config) -> int | None:
+    # Two groups of 256 then share a compute unit, and one's barrier is the other's turn.
+    return 128 if _group_size(config) == 256 else None
 
 
 def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -> Launch:
-    constants = {
-        name.upper(): config[name] for name in ("tile_m", "tile_n", "tile_k", "item_m", "item_n", "splits")
-    }
+    constants = {name.upper(): config[name] for name in ("tile_m", "tile_n", "tile_k", "item_m", "item_n", "splits")}
     constants |= _operand_constants(view, "a", config.item_m, config.tile_k)
     constants |= _operand_constants(view, "b", config.item_n, config.tile_k)
     constants["WHOLE_TILES"] = divides(config.tile_k, view.depth)
@@ -104,8 +127,7 @@ def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -
         context={"view": view, "epilogue": epilogue},
         wide=view.wide,
         seconds=seconds(view, device, config),
-        # Two groups of 256 then share a compute unit, and one's barrier is the other's turn.
-        max_registers=128 if _group_size(config) == 256 else None,
+        max_registers=_most_registers(config),
     )
 
 

@@ -74,10 +74,7 @@ class Geometry:
             self.batch * self.groups * self.channels * padded,
             self.batch * self.y.outer,
             self.groups * self.filters * self.channels * self.taps,
-            1024
-            * max(
-                axis.stride * stride for axis, stride in zip(self.axes[1:], self.x.spatial[1:], strict=True)
-            ),
+            1024 * max(axis.stride * stride for axis, stride in zip(self.axes[1:], self.x.spatial[1:], strict=True)),
         )
         return largest >= WIDE_ELEMENTS
 

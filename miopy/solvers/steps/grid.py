@@ -1,5 +1,6 @@
 """Sizing grids, and the cost model's two basic estimates."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,8 +29,18 @@ def compute_seconds(device: Device, flops: float, efficiency: float) -> float:
     return device.launch_seconds + flops / (device.nominal_flops * efficiency)
 
 
+def smooth_max(*values: float) -> float:
+    """The time of activities that overlap, but never perfectly."""
+    return math.cbrt(sum(value**3 for value in values))
+
+
+def memory_bytes(moved_bytes: float) -> float:
+    """Bytes weighted by their cost: those that stay in the last cache count for less."""
+    return moved_bytes * min(0.55 + moved_bytes / 1.4e8, 1.05)
+
+
 def memory_seconds(device: Device, moved_bytes: float) -> float:
-    return device.launch_seconds + moved_bytes / device.nominal_bandwidth
+    return device.launch_seconds + memory_bytes(moved_bytes) / device.nominal_bandwidth
 
 
 def traffic_seconds(problem: ConvProblem, device: Device) -> float:

@@ -106,17 +106,13 @@ class Matrix:
     def in_quads(self) -> "Matrix":
         """The same bytes as words of four along the inner index. Needs an inner vector width of 4."""
         *slower, fastest = self.inner.axes
-        outer, inner = (
-            [replace(axis, stride=axis.stride // 4) for axis in axes] for axes in (self.outer.axes, slower)
-        )
+        outer, inner = ([replace(axis, stride=axis.stride // 4) for axis in axes] for axes in (self.outer.axes, slower))
         return Matrix(
             self.buffer,
             f"{self.dtype}x4",
             self.elements // 4,
             replace(Index.over(outer), first=self.outer.first),
-            replace(
-                Index.over([*inner, Axis(quartered(fastest.extent), 1)]), first=quartered(self.inner.first)
-            ),
+            replace(Index.over([*inner, Axis(quartered(fastest.extent), 1)]), first=quartered(self.inner.first)),
             self.group_stride // 4,
             quartered(self.offset),
             tuple(replace(window, stride=window.stride // 4) for window in self.windows),

@@ -26,9 +26,7 @@ def merged_view(problem: ConvProblem, device: Device) -> GemmView:
 
     w_columns, w_depth, w_windows, w_offset = [], [], [], 0
     pixels, columns, windows = [Axis(sweep.batch, sweep.result.outer)], [], []
-    for place, (axis, slide, window) in enumerate(
-        zip(geometry_of(problem).axes, sweep.slides, shared, strict=True)
-    ):
+    for place, (axis, slide, window) in enumerate(zip(geometry_of(problem).axes, sweep.slides, shared, strict=True)):
         period, (cells,) = len(slide.phases), window.phases
         first_tap = axis.before - axis.stride * cells.origin
         w_columns.append(Axis(period, slide.w_stride, place, 1))

@@ -33,12 +33,7 @@ def summing_plan(problem: ConvProblem, device: Device, splits: int) -> Plan:
     width = widest(device.vector_width if device.is_cpu else 4, channels if stride == 1 else stride)
     items = elements // width
     slices = 1
-    while (
-        not device.is_cpu
-        and slices < 16
-        and 8 * slices <= splits
-        and items * slices < 1024 * device.compute_units
-    ):
+    while not device.is_cpu and slices < 16 and 8 * slices <= splits and items * slices < 1024 * device.compute_units:
         slices *= 2
     launch = item_launch(
         "sum_partials",

@@ -73,7 +73,5 @@ def launch(
         | {"epilogue": epilogue, "operand_dtype": operand},
         wide=sweep.wide,
         seconds=seconds,
-        max_registers=tensor_cores.most_registers(group_size, config.resident)
-        if "resident" in config
-        else None,
+        max_registers=tensor_cores.most_registers(group_size, config.resident) if "resident" in config else None,
     )

@@ -93,15 +93,11 @@ class Sweep:
 
     @property
     def mean_taps(self) -> float:
-        return math.prod(
-            sum(phase.taps for phase in slide.phases) / len(slide.phases) for slide in self.slides
-        )
+        return math.prod(sum(phase.taps for phase in slide.phases) / len(slide.phases) for slide in self.slides)
 
     def by_phase(self, value: Callable[[tuple[Phase, ...]], int]) -> Size:
         """A number that depends on each axis's phase."""
-        return per_phase(
-            [value(phases) for phases in itertools.product(*(slide.phases for slide in self.slides))]
-        )
+        return per_phase([value(phases) for phases in itertools.product(*(slide.phases for slide in self.slides))])
 
     def on_axis(self, axis: int, value: Callable[[Phase], int]) -> Size:
         return self.by_phase(lambda phases: value(phases[axis]))
@@ -115,18 +111,14 @@ class Sweep:
 
     def has_adjacent_weights(self, width: int) -> bool:
         """Whether the weights of `width` consecutive result channels form an aligned vector."""
-        others = [
-            slide.w_stride for slide in self.slides if abs(slide.filter_step) > 1 or slide.most_taps > 1
-        ]
+        others = [slide.w_stride for slide in self.slides if abs(slide.filter_step) > 1 or slide.most_taps > 1]
         others += [self.w_channel] * (self.channels > 1)
-        in_order = (self.filters == 1 or self.w_filter == 1) and (
-            self.groups == 1 or self.w_group == self.filters
-        )
+        in_order = (self.filters == 1 or self.w_filter == 1) and (self.groups == 1 or self.w_group == self.filters)
         return in_order and all(stride % width == 0 for stride in others)
 
     def filter_constants(self) -> dict[str, int]:
         """The filter's geometry, for kernels in which it sizes arrays and so cannot be a run-time size."""
-        constants = {}
+        constants: dict[str, int] = {}
         for name, slide in zip("DHW", self.slides, strict=True):
             constants |= {f"TAPS_{name}": slide.most_taps, f"STEP_{name}": slide.step}
             constants[f"TAP_STEP_{name}"] = slide.tap_step
@@ -175,10 +167,7 @@ def why_no_sweep(problem: ConvProblem, in_phases: bool = True) -> str | None:
         return None
     if problem.residual and problem.padding_mode != "zeros":
         return "its backward-data writes the border twice under a padding mode, which a residual rules out"
-    if (
-        in_phases
-        and math.prod(min(axis.stride, axis.size) for axis in geometry_of(problem).axes) > _MOST_PHASES
-    ):
+    if in_phases and math.prod(min(axis.stride, axis.size) for axis in geometry_of(problem).axes) > _MOST_PHASES:
         return f"its backward-data takes strides whose product is at most {_MOST_PHASES}"
     return None
 
@@ -211,9 +200,7 @@ def forward_sweep(geometry: Geometry) -> Sweep:
         for axis, *strides in zip(geometry.axes, x.spatial, y.spatial, w.spatial, strict=True)
     )
     counts = (geometry.batch, geometry.groups, geometry.channels, geometry.filters)
-    return Sweep(
-        *counts, slides, x, y, geometry.w_group, w.outer, w.channel, geometry.padding_mode, geometry.wide
-    )
+    return Sweep(*counts, slides, x, y, geometry.w_group, w.outer, w.channel, geometry.padding_mode, geometry.wide)
 
 
 def backward_sweep(geometry: Geometry) -> Sweep:
@@ -237,6 +224,4 @@ def _backward_slide(axis: SpatialAxis, y_stride: int, x_stride: int, w_stride: i
         return Phase(first, 0, 0, 0)
 
     phases = tuple(map(phase, range(min(axis.stride, axis.size))))
-    return Slide(
-        phases, 1, axis.dilation // common, -tap_period, axis.outputs, axis.size, y_stride, x_stride, w_stride
-    )
+    return Slide(phases, 1, axis.dilation // common, -tap_period, axis.outputs, axis.size, y_stride, x_stride, w_stride)

@@ -23,9 +23,7 @@ def operand_types(problem: ConvProblem) -> dict[str, str] | None:
     if "float32" not in kinds or not kinds <= {"float32", *dtypes.HALVES}:
         return None
     # A float16 beside a float32 keeps its bits in tf32, but would not in bfloat16.
-    return dict.fromkeys(
-        given, "bfloat16" if problem.math == "bf16" and "float16" not in kinds else "float32"
-    )
+    return dict.fromkeys(given, "bfloat16" if problem.math == "bf16" and "float16" not in kinds else "float32")
 
 
 def why_not(problem: ConvProblem, device: Device) -> str | None:
@@ -39,9 +37,7 @@ def why_not(problem: ConvProblem, device: Device) -> str | None:
 def traits(problem: ConvProblem) -> Traits:
     if "float32" not in map(problem.dtype_of, problem.operands):
         return Traits()
-    return Traits(
-        reduced_precision="bf16" if "bfloat16" in (operand_types(problem) or {}).values() else "tf32"
-    )
+    return Traits(reduced_precision="bf16" if "bfloat16" in (operand_types(problem) or {}).values() else "tf32")
 
 
 def warp_context(a_dtype: str, b_dtype: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from miopy.solvers.steps.matrix import largest
 from miopy.solvers.steps.view import GemmView
 
 COLUMNS = "columns"
-_CHUNK_KIB = tuple(4**power for power in range(1, 9)) + (131072,)
+_CHUNK_KIB = (*(4**power for power in range(1, 9)), 131072)
 _MOST_CHUNKS = 4096
 # Chunks start on multiples of this, which keeps vectors aligned.
 _PIXEL_STEP = 16

@@ -110,16 +110,12 @@ class GemmView:
 
     def swapped(self) -> "GemmView":
         """The transposed product, whose result is contiguous along its rows."""
-        view = replace(
-            self, a=self.b, b=self.a, out=_transposed(self.out), rows=self.columns, columns=self.rows
-        )
+        view = replace(self, a=self.b, b=self.a, out=_transposed(self.out), rows=self.columns, columns=self.rows)
         return replace(view, channels_are_columns=not self.channels_are_columns)
 
     def blocks(self, rows: int, columns: int) -> int:
         """How many blocks of this size cover the results of all groups and phases."""
-        return (
-            ceil_div(self.most_rows, rows) * ceil_div(self.most_columns, columns) * self.groups * self.phases
-        )
+        return ceil_div(self.most_rows, rows) * ceil_div(self.most_columns, columns) * self.groups * self.phases
 
     def of_pixels(self, first: int, count: int) -> "GemmView":
         """The part of the product that one range of pixels takes part in."""
@@ -174,7 +170,7 @@ def gemm_view(problem: ConvProblem, device: Device) -> GemmView:
         taps_first = geometry.channels_last or geometry.x_channel_block > 1 or many_channels
     patches = patch_matrix(problem, sweep, taps_first, geometry.x_channel_block)
     weights, results = _weights(problem, sweep, taps_first), _results(problem, sweep)
-    pixels = sweep.batch * math.prod(slide.count for slide in sweep.slides)
+    pixels: Size = sweep.batch * math.prod(slide.count for slide in sweep.slides)
     patch = sweep.by_phase(lambda phases: sweep.channels * math.prod(phase.taps for phase in phases))
 
     # `out` is (the patches' outer index) x (filters) at first.
@@ -185,7 +181,8 @@ def gemm_view(problem: ConvProblem, device: Device) -> GemmView:
     else:
         other, out, patch_extent, depth = weights, results, pixels, patch
         channels_are_columns = geometry.channels_last
-    a, b, rows, columns = patches, other, patch_extent, sweep.filters
+    filters: Size = sweep.filters
+    a, b, rows, columns = patches, other, patch_extent, filters
     if not channels_are_columns:
         a, b, rows, columns, out = b, a, columns, rows, _transposed(out)
     return GemmView(
@@ -221,22 +218,19 @@ def _tensor(
     problem: ConvProblem, sweep: Sweep, name: str, outer: list[Axis], inner: list[Axis], group_stride: int
 ) -> Matrix:
     stride = group_stride if sweep.groups > 1 else 0
-    return Matrix(
-        name, problem.dtype_of(name), problem.elements_of(name), Index.over(outer), Index.over(inner), stride
-    )
+    return Matrix(name, problem.dtype_of(name), problem.elements_of(name), Index.over(outer), Index.over(inner), stride)
 
 
 def patch_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool, block: int) -> Matrix:
     """The sweep's source, as pixels x patch."""
-    pixels, taps, windows = [Axis(sweep.batch, sweep.source.outer)], [], []
+    pixels, taps = [Axis(sweep.batch, sweep.source.outer)], []
+    windows: list[Window] = []
     for axis, (slide, count) in enumerate(zip(sweep.slides, _tap_counts(sweep), strict=True)):
         window = None
         if slide.leaves_source:
             window = len(windows)
             windows.append(
-                Window(
-                    sweep.on_axis(axis, lambda phase: phase.origin), slide.source_size, slide.source_stride
-                )
+                Window(sweep.on_axis(axis, lambda phase: phase.origin), slide.source_size, slide.source_stride)
             )
         pixels.append(Axis(slide.count, slide.step * slide.source_stride, window, slide.step))
         taps.append(Axis(count, slide.tap_step * slide.source_stride, window, slide.tap_step))
@@ -260,7 +254,8 @@ def _weights(problem: ConvProblem, sweep: Sweep, taps_first: bool) -> Matrix:
 
 def _results(problem: ConvProblem, sweep: Sweep) -> Matrix:
     """The sweep's result, as pixels x filters."""
-    pixels, windows = [Axis(sweep.batch, sweep.result.outer)], []
+    pixels = [Axis(sweep.batch, sweep.result.outer)]
+    windows: list[Window] = []
     for axis, slide in enumerate(sweep.slides):
         window, period = None, len(slide.phases)
         if slide.result_size % period:  # The later phases have one cell fewer.
