@@ -33,7 +33,16 @@ def _lines(name: str) -> dict[tuple[tuple[int, ...], ...], list[str]]:
 
 def _family(problem: ConvProblem) -> tuple[object, ...]:
     """What decides the best config. The epilogue does not, nor which of the 16-bit types it is."""
-    types = ("half" if dtype in dtypes.HALVES else dtype for dtype in (problem.dtype, problem.w_dtype, problem.out_dtype))
-    geometry = (problem.stride, problem.padding, problem.dilation, problem.groups, problem.layout, problem.weight_layout)
+    types = (
+        "half" if dtype in dtypes.HALVES else dtype for dtype in (problem.dtype, problem.w_dtype, problem.out_dtype)
+    )
+    geometry = (
+        problem.stride,
+        problem.padding,
+        problem.dilation,
+        problem.groups,
+        problem.layout,
+        problem.weight_layout,
+    )
     may_round = problem.math in ("tf32", "bf16") and "float32" in (problem.dtype, problem.w_dtype)
     return (problem.direction, *geometry, *types, may_round)

@@ -137,16 +137,16 @@ class _Cycles(NamedTuple):
     """The GPU cost model's coefficients, fitted to timings on an H100."""
 
     # Issue slots per work-item: a multiply-add, a loaded lane, a load, a scattered load, and the item itself.
-    multiply_add: float = 2.92
-    lane: float = 0.199
-    load: float = 0.256
-    scattered_load: float = 18.4
-    item: float = 13.4
+    multiply_add: float = 1.23
+    lane: float = 5.12
+    load: float = 1.88
+    scattered_load: float = 13.6
+    item: float = 4.66
     # The wait for each source row that is not unrolled, and what a lone warp needs per slot.
-    latency: float = 209.0
-    lone_slot: float = 1.14
-    launch: float = 1870.0
-    byte: float = 0.112
+    latency: float = 140.0
+    lone_slot: float = 1.25
+    launch: float = 1320.0
+    byte: float = 0.106
 
 
 _CYCLES = _Cycles()
@@ -162,7 +162,11 @@ def _gpu_seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Con
     window = along_w.span(config.item_w * run) if config.unrolling else along_w.most_taps * sums * run
     weights = taps * (1 if config.unrolling == 2 else config.item_h)
     vector_weights = not across or config.pack
-    slots = cost.item + sums * lanes * taps * cost.multiply_add + (rows * window + sums) * (cost.load + lanes / run * cost.lane)
+    slots = (
+        cost.item
+        + sums * lanes * taps * cost.multiply_add
+        + (rows * window + sums) * (cost.load + lanes / run * cost.lane)
+    )
     slots += weights * (cost.load if vector_weights else lanes * cost.scattered_load)
     slots += 0 if across else (rows * window + sums * run) * cost.scattered_load * math.sqrt(config.item_w * run) / 8
     items = sweep.batch * sweep.phases * depth.count * sweep.result_channels * ceil_div(height.count, config.item_h)
@@ -172,7 +176,9 @@ def _gpu_seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Con
     waves = math.ceil(per_unit / min(max(512 // registers, 2), 12))
     chain = waves * (slots * cost.lone_slot + cost.latency * (1 if config.unrolling == 2 else rows))
     moved = memory_bytes(problem.bytes_of("x") + problem.bytes_of("y")) * cost.byte / device.compute_units
-    return (cost.launch + smooth_max(per_unit * slots, chain, moved)) * 256 * device.compute_units / device.nominal_flops
+    return (
+        (cost.launch + smooth_max(per_unit * slots, chain, moved)) * 256 * device.compute_units / device.nominal_flops
+    )
 
 
 def _packing(problem: ConvProblem, device: Device) -> tuple[Plan, Geometry]:

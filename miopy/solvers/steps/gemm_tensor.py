@@ -253,28 +253,28 @@ class _Cycles(NamedTuple):
     wgmma: float = 1.0
     mma: float = 1.6
     # Per line of a tile: read from local memory; copied in pieces of 16, 8 or 4 bytes; or gathered.
-    local_read: float = 1.0
-    copy16: float = 1.87
-    copy8: float = 5.44
+    local_read: float = 1.22
+    copy16: float = 2.09
+    copy8: float = 5.29
     copy4: float = 6.0
-    steady_gather: float = 6.37
-    other_gather: float = 11.7
+    steady_gather: float = 6.61
+    other_gather: float = 11.4
     # Of one step in one work-group: a copy's wait, a gather's wait, the barriers, and issuing one load.
-    copy_latency: float = 1470.0
-    gather_latency: float = 723.0
-    step: float = 186.0
-    issue: float = 0.379
+    copy_latency: float = 1510.0
+    gather_latency: float = 387.0
+    step: float = 205.0
+    issue: float = 0.127
     # Per result: for each of its bytes, and for staging it, at a store width of 1 and of any.
-    stored_byte: float = 0.0413
-    narrow_store: float = 0.196
-    staged_store: float = 0.00266
+    stored_byte: float = 0.035
+    narrow_store: float = 0.164
+    staged_store: float = 0.001
     # Per work-group: what it keeps a compute unit busy for, and how long it takes to start and end.
-    group: float = 249.0
-    ramp: float = 86.1
-    spill: float = 0.128
-    launch: float = 1930.0
+    group: float = 248.0
+    ramp: float = 35.6
+    spill: float = 0.0625
+    launch: float = 1800.0
     # Per byte and compute unit, from memory.
-    byte: float = 0.0642
+    byte: float = 0.0658
 
 
 _CYCLES = _Cycles()
@@ -298,10 +298,16 @@ def seconds(product: Product, config: Config) -> float:
     reading = tile_m / 64 * (64 + tile_n) if product.wgmma else tile_m * warps_n + tile_n * warps_m
     pressure = (_registers(product, config) + loads) / tensor_cores.most_registers(size, resident)
     busy = smooth_max(multiplying, reading * cost.local_read, loading) * (1 + cost.spill * max(pressure - 1, 0))
-    waiting = cost.copy_latency / max(config.stages - 1, 1) ** 2 if variant.a.piece and variant.b.piece else cost.gather_latency
+    waiting = (
+        cost.copy_latency / max(config.stages - 1, 1) ** 2
+        if variant.a.piece and variant.b.piece
+        else cost.gather_latency
+    )
     step = smooth_max(busy * (4 / min(warps_m * warps_n, 4)), waiting + cost.step + loads * cost.issue)
 
-    staging = 0 if _direct_width(product, config) else cost.staged_store + cost.narrow_store / min(variant.store_width, 4)
+    staging = (
+        0 if _direct_width(product, config) else cost.staged_store + cost.narrow_store / min(variant.store_width, 4)
+    )
     storing = tile_m * tile_n * (_result_size(product, config) * cost.stored_byte + staging)
     throughput = per_unit * (steps * busy + storing + cost.group)
     chain = ceil_div(per_unit, resident) * (steps * step + storing * math.sqrt(256 / size) + cost.ramp)

@@ -42,7 +42,11 @@ def space(view: GemmView, device: Device) -> Space:
 
 def shortlist(view: GemmView, device: Device) -> list[Config]:
     """The configs worth estimating when nothing has been measured."""
-    return [config for config in space(view, device) if config.tile_k == 16 and config.item_m <= config.item_n <= 2 * config.item_m]
+    return [
+        config
+        for config in space(view, device)
+        if config.tile_k == 16 and config.item_m <= config.item_n <= 2 * config.item_m
+    ]
 
 
 def wants_packing(view: GemmView, packed_once: bool) -> bool:
@@ -64,18 +68,18 @@ class _Cycles(NamedTuple):
     """The cost model's coefficients, fitted to timings on an H100."""
 
     # Issue slots per work-item: a multiply-add, a value read from local memory, a staged piece, a stored one.
-    multiply_add: float = 0.802
-    local_read: float = 2.49
-    piece: float = 13.5
-    scattered_piece: float = 12.1
-    store: float = 28.3
+    multiply_add: float = 0.982
+    local_read: float = 1.89
+    piece: float = 9.69
+    scattered_piece: float = 6.46
+    store: float = 79.9
     # Of one step in one work-group: its wait for memory, and what a lone warp needs per slot.
-    latency: float = 758.0
-    lone_slot: float = 1.06
-    ramp: float = 202.0
-    launch: float = 4040.0
-    spill: float = 0.00912
-    byte: float = 0.123
+    latency: float = 748.0
+    lone_slot: float = 1.02
+    ramp: float = 103.0
+    launch: float = 4260.0
+    spill: float = 0.00714
+    byte: float = 0.103
 
 
 _CYCLES = _Cycles()
@@ -90,7 +94,10 @@ def seconds(view: GemmView, device: Device, config: Config) -> float:
         side = matrix.nearest_side
         values, width = tile * config.tile_k / size, matrix.vector_width(side, 4)
         is_scattered = abs(matrix.index(side).fastest.stride) > 1
-        slots += values / width * (cost.piece + is_scattered * cost.scattered_piece) + values * (side == "inner") * cost.local_read
+        slots += (
+            values / width * (cost.piece + is_scattered * cost.scattered_piece)
+            + values * (side == "inner") * cost.local_read
+        )
         held += values + values / width * (1 + len(matrix.windows)) * (side == "inner")
     registers = item + 2 * (config.item_m + config.item_n) + held + 24
     slots *= 1 + cost.spill * max(registers - (_most_registers(config) or 255), 0)
@@ -99,7 +106,9 @@ def seconds(view: GemmView, device: Device, config: Config) -> float:
     per_unit = ceil_div(blocks(view, device, config) * config.splits, device.compute_units)
     resident = max(65536 // (size * min(int(registers), _most_registers(config) or 255)), 1)
     throughput = per_unit * (steps * slots + storing) * size / 128
-    chain = ceil_div(per_unit, resident) * (steps * smooth_max(slots * cost.lone_slot, cost.latency) + storing + cost.ramp)
+    chain = ceil_div(per_unit, resident) * (
+        steps * smooth_max(slots * cost.lone_slot, cost.latency) + storing + cost.ramp
+    )
     moved = 4 * (view.a.elements + view.b.elements + view.result_elements * config.splits)
     cycles = cost.launch + smooth_max(throughput, chain, memory_bytes(moved) * cost.byte / device.compute_units)
     return cycles * 256 * device.compute_units / device.nominal_flops
