@@ -11,38 +11,43 @@ import pyopencl.array as cl_array
 import miopy
 
 CALLS, ROUNDS = 100, 60
+NAMES = ("x", "w", "bias", "y")
 
 
 def main() -> None:
     handle = miopy.default_handle()
     queue, options = handle.queue, {"padding": 1, "activation": "relu", "solver": "DirectGeneral"}
+    context = queue.context
+    flags = cl.mem_flags.USE_HOST_PTR if handle.device.is_cpu else cl.mem_flags.COPY_HOST_PTR
     x, w, bias = (np.ones(shape, np.float32) for shape in ((1, 1, 4, 4), (1, 1, 3, 3), (1,)))
     on_device = [cl_array.to_device(queue, array) for array in (x, w, bias)]
     layer = miopy.Convolution(w, bias, **options)
     out = layer(on_device[0])
     (call,) = layer._calls.values()
     (step,) = call.executable._steps
-    buffers = [array.data for array in (*on_device, out)]
+    buffers = {name: array.data for name, array in zip(NAMES, (*on_device, out), strict=True)}
 
-    def launch(buffers: list[cl.Buffer]) -> None:
-        for index, buffer in enumerate(buffers):
-            step.kernel.set_arg(index, buffer)
+    def launch(buffers: dict[str, cl.Buffer]) -> None:
+        for index, name in step.buffers:
+            step.kernel.set_arg(index, buffers[name])
         cl.enqueue_nd_range_kernel(queue, step.kernel, step.global_size, step.local_size)
+
+    def launch_to_new_buffer() -> None:
+        launch(buffers | {"y": cl.Buffer(context, cl.mem_flags.READ_WRITE, out.nbytes)})
 
     def launch_on_host() -> None:
         y = np.empty_like(x)
-        flags = cl.mem_flags.USE_HOST_PTR if handle.device.is_cpu else cl.mem_flags.COPY_HOST_PTR
-        shared = [cl.Buffer(queue.context, flags, hostbuf=array) for array in (x, w, bias, y)]
-        launch(shared)
+        shared = [cl.Buffer(context, flags, hostbuf=array) for array in (x, w, bias, y)]
+        launch(dict(zip(NAMES, shared, strict=True)))
         cl.enqueue_copy(queue, y, shared[-1])
 
     # Each way, with the bare driver calls that it cannot do without.
     ways: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
         "Convolution, device arrays, out=": (lambda: layer(on_device[0], out=out), lambda: launch(buffers)),
-        "Convolution, device arrays": (lambda: layer(on_device[0]), lambda: launch(buffers)),
+        "Convolution, device arrays": (lambda: layer(on_device[0]), launch_to_new_buffer),
         "convolution_forward, device arrays": (
             lambda: miopy.convolution_forward(*on_device, **options),
-            lambda: launch(buffers),
+            launch_to_new_buffer,
         ),
         "convolution_forward, NumPy arrays": (lambda: miopy.convolution_forward(x, w, bias, **options), launch_on_host),
     }

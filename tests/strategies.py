@@ -20,7 +20,7 @@ def random_problem(generator, accept=lambda problem: True, types=TYPES, directio
     pick = generator.choice
     while True:
         rank, groups = pick([1, 2, 2, 2, 3]), pick([1, 1, 1, 2, 3, 8])
-        channels, filters = pick([1, 1, 3, 4, 8, 16, 19, 32, 64]), pick([1, 1, 2, 5, 8, 16, 37, 64])
+        channels, filters = pick([1, 1, 3, 4, 8, 16, 19, 32, 64]), pick([1, 1, 2, 5, 8, 16, 37, 64, 96])
         taps = [1] * rank if generator.random() < 0.3 else [pick([1, 2, 3, 3, 5]) for _ in range(rank)]
         taps = [3] * rank if generator.random() < 0.2 else taps
         if generator.random() < 0.15:  # Many small groups.

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.kernels
 TENSOR_CORE = [
     "ImplicitGemmMma",
     "ImplicitGemmWgmma",
+    "ImplicitGemmTma",
     "FewChannels",
     "MergedPhases",
     "SmallGroups",
@@ -66,7 +67,7 @@ def test_random_problems_and_configs(target, name, generator):
 @pytest.mark.parametrize("name", TENSOR_CORE)
 @given(generator=generators)
 def test_random_problems_and_configs_on_tensor_cores(as_hopper, name, generator):
-    if name == "ImplicitGemmWgmma" and as_hopper.device.tensor_sm != 90:
+    if name in ("ImplicitGemmWgmma", "ImplicitGemmTma") and as_hopper.device.tensor_sm != 90:
         pytest.skip("wgmma needs a Hopper GPU")
     types = ("float16", "float16", "bfloat16", "int8", "uint8", "float32")
     check_random_case(as_hopper, name, generator, types=types, math=generator.choice(["tf32", "bf16"]))

@@ -10,20 +10,22 @@ from miopy.arrays.place import Array, Arrays, Call, Place, kind_error, overlap_e
 from miopy.engine import Engine
 from miopy.errors import BadParameterError
 from miopy.runtime.interface import Buffer, Workspace
-from miopy.runtime.opencl import OpenCLStream, as_bytes
+from miopy.runtime.opencl import OpenCLStream, as_buffer
 
 # Results start on a cache line, so that no vector store straddles two.
 _ALIGNMENT = 64
 
 
+def is_dense(array: np.ndarray) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
 def dense(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
     """The array itself if kernels can read it as it lies, else a copy that they can."""
-    if dtype is not None and array.dtype != dtypes.NUMPY[dtype]:
+    if dtype is not None and array.dtype is not dtypes.NUMPY[dtype]:
         return np.ascontiguousarray(dtypes.convert(array, dtype))
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
-        return array
-    return array.astype(array.dtype.newbyteorder("="), order="C")
+    return array if is_dense(array) else array.astype(array.dtype.newbyteorder("="), order="C")
 
 
 class HostPlace(Place):
@@ -47,13 +49,13 @@ class HostPlace(Place):
                 arrays[name] = self._fetch(array)
         in_residual = out is not None and _check_out(out, arrays)
         scratch = None if workspace is None else self._workspace(workspace, arrays, out)
-        result = out if out is not None and dense(out) is out else _allocate(call)
+        result = out if out is not None and is_dense(out) else _allocate(call)
         if not result.size:
             return result if out is None else out
 
-        # The list keeps copies alive for as long as a kernel may read them.
-        inputs = [(name, dense(array, call.accumulator if name == "bias" else None)) for name, array in arrays.items()]
-        for name, array in inputs:
+        for name, array in arrays.items():
+            # Stored back, so that a copy lives for as long as a kernel may read it.
+            arrays[name] = array = dense(array, call.accumulator if name == "bias" else None)
             buffers[name] = self._buffer(array)
         if in_residual and result is out:
             buffers[call.result] = buffers["residual"]
@@ -75,7 +77,7 @@ class HostPlace(Place):
         if not self._in_place or not array.size:
             return self.stream.upload(array)
         if array.flags.writeable:
-            return self.stream.share(as_bytes(array))
+            return self.stream.share(as_buffer(array))
         # Intel's runtime copies a buffer that is declared read-only. No kernel writes to an input.
         return self.stream.share((ctypes.c_char * array.nbytes).from_address(array.ctypes.data))
 
@@ -92,7 +94,7 @@ class HostPlace(Place):
                 raise overlap_error("workspace", name)
         if not self._in_place or not workspace.size or workspace.ctypes.data % 8:
             return None
-        return Workspace(self._buffer(workspace), workspace.nbytes, self._carver(as_bytes(workspace)))
+        return Workspace(self._buffer(workspace), workspace.nbytes, self._carver(workspace.reshape(-1).view(np.uint8)))
 
     def _carver(self, memory: np.ndarray) -> Callable[[Buffer, int, int], Buffer]:
         return lambda _, offset, nbytes: self.stream.share(memory[offset : offset + nbytes])

@@ -8,7 +8,7 @@ from miopy.engine import Engine
 from miopy.execution import Executable
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
-from miopy.solvers.steps.grid import item_launch
+from miopy.solvers.steps.grid import item_launch, least_bytes
 
 _CHAINS, _ROUNDS = 12, 32768
 
@@ -20,11 +20,7 @@ class Ceilings:
 
     def least_seconds(self, problem: ConvProblem) -> float:
         """For the direct method's arithmetic, or for moving each tensor once, whichever takes longer."""
-        moved = {name: float(problem.bytes_of(name)) for name in (*problem.operands, problem.result)}
-        if "x" in problem.operands:  # A stride beyond the filter's size skips cells.
-            for taps, stride in zip(problem.w_extents.spatial, problem.stride, strict=True):
-                moved["x"] *= min(taps / stride, 1)
-        return max(problem.flops / self.flops, sum(moved.values()) / self.bytes_per_second)
+        return max(problem.flops / self.flops, least_bytes(problem) / self.bytes_per_second)
 
 
 def measure(engine: Engine) -> Ceilings:

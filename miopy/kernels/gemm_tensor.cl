@@ -139,9 +139,7 @@ if ({{ depth }} + TILE_K < block.depth_end) {{ name }}_gather(&{{ name }}_state,
 
 KERNEL void gemm_tensor(global const a_t *restrict a, global const b_t *restrict b, RESULT_PARAMETERS, Sizes sizes) {
     NEEDS_SM_90A;
-    local uchar room[(TILES_BYTES > STORE_BYTES ? TILES_BYTES : STORE_BYTES) + {{ 0 if device.sm else 1024 }}] ALIGNED({{ 1024 if device.sm else 16 }});
-    // The swizzle works on address bits, so tiles start on a multiple of 1024.
-    local uchar *const memory = room{{ "" if device.sm else " + -(size_t)room % 1024" }};
+    DECLARE_TILES(memory, TILES_BYTES > STORE_BYTES ? TILES_BYTES : STORE_BYTES);
     local uchar *const a_tiles = memory, *const b_tiles = memory + A_SLOTS * A_TILE_BYTES;
     DECLARE_WARP(warp);
     const Block block = locate_block(&sizes, get_group_id(0), TILE_M, TILE_N, TILE_K);

@@ -119,6 +119,15 @@ INLINE void warp_multiply(Warp warp, sum_t *sums, uint4 a, uint2 b) {
 }
 {% endif %}
 
+// Local memory for swizzled tiles. The swizzle works on address bits, so it starts on a multiple of 1024.
+{% if native %}
+#define DECLARE_TILES(name, bytes) local uchar name[bytes] ALIGNED(1024)
+{% else %}
+#define DECLARE_TILES(name, bytes) \
+    local uchar name##_room[(bytes) + 1024] ALIGNED(16); \
+    local uchar *const name = name##_room + -(size_t)name##_room % 1024
+{% endif %}
+
 // Marks where a kernel that was launched early must wait (runtime/ptx.py). Without a mark, it waits at once. Only for
 // kernels whose first reads are copies: a compiler may move an ordinary read of constant data above the mark.
 INLINE void await_earlier_kernel(void) { {{ 'asm volatile("//@await\\n" ::: "memory");' if native else "" }} }

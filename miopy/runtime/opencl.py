@@ -14,6 +14,8 @@ from miopy.kernels import Source
 from miopy.runtime import discovery, ptx
 from miopy.runtime.interface import Buffer, Buffers, Invocation, Program, Runtime, Stream
 
+_FRESH = int(cl.mem_flags.READ_WRITE)
+_COPIED, _SHARED = _FRESH | cl.mem_flags.COPY_HOST_PTR, _FRESH | cl.mem_flags.USE_HOST_PTR
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -100,23 +102,23 @@ class OpenCLStream(Stream):
 
     def _buffer(self, flags: int, nbytes: int, host: Any = None) -> cl.Buffer:
         try:
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE | flags, nbytes, host)
+            return cl.Buffer(self.context, flags, nbytes, host)
         except cl.Error as error:
             raise translated(error, self._runtime.device) from error
 
     def allocate(self, nbytes: int) -> Buffer:
-        return self._buffer(0, max(nbytes, 1))
+        return self._buffer(_FRESH, max(nbytes, 1))
 
     def carve(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
         whole: Any = cl.Buffer.from_int_ptr(buffer.int_ptr)  # A pooled buffer has no sub-regions of its own.
         return whole.get_sub_region(offset, nbytes)
 
     def upload(self, array: np.ndarray) -> Buffer:
-        return self._buffer(cl.mem_flags.COPY_HOST_PTR, 0, as_bytes(array)) if array.size else self.allocate(1)
+        return self._buffer(_COPIED, 0, as_buffer(array)) if array.size else self.allocate(1)
 
     def share(self, memory: Any) -> Buffer:
         """A buffer on the host's own writable memory, which a CPU device uses in place."""
-        return self._buffer(cl.mem_flags.USE_HOST_PTR, 0, memory)
+        return self._buffer(_SHARED, 0, memory)
 
     def download(self, buffer: Buffer, array: np.ndarray) -> None:
         if array.size:
@@ -125,7 +127,7 @@ class OpenCLStream(Stream):
                 if self.last is not None and not self._in_order:
                     waits.append(self.last)
             try:
-                cl.enqueue_copy(self.queue, as_bytes(array), buffer, wait_for=waits)
+                cl.enqueue_copy(self.queue, as_buffer(array), buffer, wait_for=waits)
             except cl.Error as error:
                 raise translated(error, self._runtime.device) from error
 
@@ -167,6 +169,6 @@ class OpenCLStream(Stream):
         return [(events[-1].profile.end - events[0].profile.start) * 1e-9 if events else 0.0 for events in runs]
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
+def as_buffer(array: np.ndarray) -> np.ndarray:
     """A contiguous array in a form that has the buffer protocol, which bfloat16 lacks."""
-    return array.reshape(-1).view(np.uint8)
+    return array.reshape(-1).view(np.uint8) if array.dtype.kind == "V" else array

@@ -20,11 +20,13 @@ from miopy.solvers.implicit_gemm import ImplicitGemm
 from miopy.solvers.small_groups import SmallGroups
 from miopy.solvers.sub_up_sample import SubUpSample
 from miopy.solvers.tensor_gemm import ImplicitGemmMma, ImplicitGemmWgmma, MergedPhases
+from miopy.solvers.tma_gemm import ImplicitGemmTma
 from miopy.solvers.winograd import Winograd
 
 _BUILT_IN: tuple[Solver, ...] = (
     ImplicitGemmWgmma(),
     ImplicitGemmMma(),
+    ImplicitGemmTma(),
     FewChannels(),
     MergedPhases(),
     SmallGroups(),

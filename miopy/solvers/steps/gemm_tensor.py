@@ -13,7 +13,7 @@ from miopy.solvers.space import Config, Space, combinations, covering
 from miopy.solvers.steps import gemm, partials, tensor_cores
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, memory_bytes, round_up, smooth_max, widest
+from miopy.solvers.steps.grid import ceil_div, least_bytes, memory_bytes, round_up, smooth_max, widest
 from miopy.solvers.steps.matrix import Side, divides, largest
 from miopy.solvers.steps.view import GemmView, Operand
 
@@ -60,6 +60,10 @@ class Product:
 
     def variant(self, config: Config) -> Variant:
         return self.variants[config.pack, config.swap]
+
+    @functools.cached_property
+    def least_bytes(self) -> float:
+        return least_bytes(self.problem)
 
     @property
     def view(self) -> GemmView:
@@ -251,30 +255,30 @@ class _Cycles(NamedTuple):
 
     # Per 32 results and step.
     wgmma: float = 1.0
-    mma: float = 1.6
+    mma: float = 1.58
     # Per line of a tile: read from local memory; copied in pieces of 16, 8 or 4 bytes; or gathered.
-    local_read: float = 1.22
+    local_read: float = 1.23
     copy16: float = 2.09
-    copy8: float = 5.29
+    copy8: float = 5.32
     copy4: float = 6.0
-    steady_gather: float = 6.61
+    steady_gather: float = 6.78
     other_gather: float = 11.4
     # Of one step in one work-group: a copy's wait, a gather's wait, the barriers, and issuing one load.
     copy_latency: float = 1510.0
-    gather_latency: float = 387.0
-    step: float = 205.0
-    issue: float = 0.127
+    gather_latency: float = 410.0
+    step: float = 200.0
+    issue: float = 0.0735
     # Per result: for each of its bytes, and for staging it, at a store width of 1 and of any.
-    stored_byte: float = 0.035
-    narrow_store: float = 0.164
+    stored_byte: float = 0.0346
+    narrow_store: float = 0.16
     staged_store: float = 0.001
     # Per work-group: what it keeps a compute unit busy for, and how long it takes to start and end.
-    group: float = 248.0
-    ramp: float = 35.6
-    spill: float = 0.0625
-    launch: float = 1800.0
+    group: float = 231.0
+    ramp: float = 20.0
+    spill: float = 0.041
+    launch: float = 1860.0
     # Per byte and compute unit, from memory.
-    byte: float = 0.0658
+    byte: float = 0.0705
 
 
 _CYCLES = _Cycles()
@@ -311,8 +315,7 @@ def seconds(product: Product, config: Config) -> float:
     storing = tile_m * tile_n * (_result_size(product, config) * cost.stored_byte + staging)
     throughput = per_unit * (steps * busy + storing + cost.group)
     chain = ceil_div(per_unit, resident) * (steps * step + storing * math.sqrt(256 / size) + cost.ramp)
-    moved = sum(matrix.elements * dtypes.size_of(matrix.dtype) for matrix in (view.a, view.b))
-    moved += view.result_elements * config.splits * _result_size(product, config)
+    moved = product.least_bytes + view.result_elements * 4 * (config.splits - 1)
     cycles = cost.launch + smooth_max(throughput, chain, memory_bytes(moved) * cost.byte / device.compute_units)
     return cycles / tensor_cores.CYCLES_PER_SECOND
 

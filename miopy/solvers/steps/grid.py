@@ -43,9 +43,17 @@ def memory_seconds(device: Device, moved_bytes: float) -> float:
     return device.launch_seconds + memory_bytes(moved_bytes) / device.nominal_bandwidth
 
 
+def least_bytes(problem: ConvProblem) -> float:
+    """Each operand read once, and the result written once."""
+    moved = {name: float(problem.bytes_of(name)) for name in (*problem.operands, problem.result)}
+    if "x" in problem.operands:  # A stride beyond the filter's size skips cells.
+        for taps, stride in zip(problem.w_extents.spatial, problem.stride, strict=True):
+            moved["x"] *= min(taps / stride, 1)
+    return sum(moved.values())
+
+
 def traffic_seconds(problem: ConvProblem, device: Device) -> float:
-    """The time to read each operand and write the result once."""
-    return sum(map(problem.bytes_of, (*problem.operands, problem.result))) / device.nominal_bandwidth
+    return memory_bytes(least_bytes(problem)) / device.nominal_bandwidth
 
 
 def joined(plans: Iterable[Plan]) -> Plan:

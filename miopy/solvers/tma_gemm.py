@@ -1,0 +1,143 @@
+"""The implicit GEMM on Hopper, fed by its tensor memory accelerator."""
+
+import functools
+import itertools
+import math
+from dataclasses import replace
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import gemm, tensor_cores
+from miopy.solvers.steps.epilogue import epilogue_of
+from miopy.solvers.steps.gathering import Panels
+from miopy.solvers.steps.grid import ceil_div, smooth_max, traffic_seconds
+from miopy.solvers.steps.matrix import Axis
+from miopy.solvers.steps.sweep import Phase, Slide, Sweep, sweep_of, why_no_single_sweep
+from miopy.solvers.steps.view import gemm_view
+
+_MAPS = "tensor_maps"
+# Earlier drivers read a map's strides in other units.
+_LEAST_DRIVER = 580
+_MOST_BOX_CELLS, _MOST_STEP = 256, 8
+
+
+class ImplicitGemmTma(Solver):
+    """Channels-last layers in 16-bit floats, at its best where each compute unit gets many tiles."""
+
+    name = "ImplicitGemmTma"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        driver = device.driver.split(".")[0]
+        if device.tensor_sm != 90 or (driver.isdecimal() and device.sm and int(driver) < _LEAST_DRIVER):
+            return f"it needs a Hopper GPU (compute capability 9.0) with driver {_LEAST_DRIVER} or later"
+        if reason := why_no_single_sweep(problem):
+            return reason
+        if problem.dtype != problem.w_dtype or problem.dtype not in dtypes.HALVES or not problem.layout.endswith("C"):
+            return "it needs channels last, and both operands in one 16-bit float type"
+        sweep = sweep_of(problem)
+        if sweep.groups > 1 or sweep.channels % 64 or sweep.filters % 32 or sweep.padding_mode != "zeros":
+            return "it needs one group, a multiple of 64 channels in and of 32 out, and zeros for padding"
+        if any(slide.step > _MOST_STEP or slide.span(slide.count) >= 2**30 for slide in sweep.slides):
+            return f"it needs strides of at most {_MOST_STEP}, and axes shorter than 2^30"
+        return None
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        def allows(config: Config) -> bool:
+            sums = config.tile_m * config.tile_n // (32 * config.warps_m)
+            local_bytes = config.stages * (config.tile_m + config.tile_n) * 128 + 1536
+            return (
+                config.tile_m % (16 * config.warps_m) == 0
+                and sums + 30 <= tensor_cores.most_registers(32 * config.warps_m + 32, config.resident)
+                and local_bytes * config.resident <= device.static_local_bytes
+            )
+
+        choices = {
+            "tile_m": (64, 128, 192, 256),
+            "tile_n": covering((32, 64, 96, 128, 192, 256), sweep_of(problem).filters),
+            "warps_m": (4, 8, 12, 16),
+            "stages": (2, 3, 4, 5, 6, 8),
+            "resident": (1, 2, 3),
+        }
+        return Space(choices, allows)
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        return min(self.space(problem, device), key=lambda config: _seconds(problem, device, config))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        sweep, epilogue, view = _sweep(problem), epilogue_of(problem), gemm_view(problem, device)
+        packing = Plan()
+        if view.b.inner.axes != (Axis(view.depth, 1),) or view.b.outer.axes != (Axis(view.columns, view.most_depth),):
+            packing, view = gemm.packed(view, device, Panels(sweep.filters, view.most_depth), problem.w_dtype)
+        tiles = _tiles(sweep, config)
+        walkers = min(tiles, device.compute_units * config.resident)
+        constants = sweep.filter_constants() | {name.upper(): value for name, value in config.items()}
+        constants |= dict(zip(("BOX_N", "BOX_D", "BOX_H", "BOX_W"), _box(sweep, config.tile_m), strict=True))
+        constants |= {"STORE_WIDTH": min(16 // dtypes.size_of(problem.out_dtype), 8), "SPECIALISED": device.sm > 0}
+        group_size = 32 * config.warps_m + 32 * constants["SPECIALISED"]
+        sizes = {name: size for name, size in sweep.sizes().items() if name not in constants}
+        context = {"epilogue": epilogue, "group_columns": config.tile_n, "group_transposed": (0, 0)}
+        launch = Launch(
+            "gemm_tma",
+            (problem.operands[0], view.b.buffer, _MAPS, *epilogue.buffers),
+            walkers,
+            group_size,
+            constants=constants,
+            sizes=sizes | {"TILES": tiles, "WALKERS": walkers},
+            context=tensor_cores.warp_context(problem.dtype, problem.dtype) | context,
+            wide=sweep.wide,
+            seconds=_seconds(problem, device, config),
+            max_registers=tensor_cores.most_registers(group_size, config.resident),
+        )
+        return packing + Plan((launch,), {_MAPS: 256 * walkers}) + border_plan(problem, device)
+
+
+@functools.lru_cache(maxsize=64)
+def _sweep(problem: ConvProblem) -> Sweep:
+    """With strides that a tensor map takes on unused axes, and a dense 1x1 as one long row, which any box fits."""
+    sweep = sweep_of(problem)
+    pixels = sweep.batch * math.prod(slide.count for slide in sweep.slides)
+    unused = Slide((Phase(0, 0, 1, 0),), 1, 1, 1, 1, 1, sweep.channels, sweep.filters, 0)
+    if pixels < 2**30 and all(
+        slide.phases == unused.phases and slide.source_size == slide.count for slide in sweep.slides
+    ):
+        return replace(sweep, batch=1, slides=(unused, unused, replace(unused, source_size=pixels, result_size=pixels)))
+    slides = (replace(slide, source_stride=max(slide.source_stride, sweep.channels)) for slide in sweep.slides)
+    return replace(sweep, slides=tuple(slides))
+
+
+def _extents(sweep: Sweep) -> tuple[int, ...]:
+    return (sweep.batch, *(slide.count for slide in sweep.slides))
+
+
+@functools.lru_cache(maxsize=256)
+def _box(sweep: Sweep, rows: int) -> tuple[int, ...]:
+    """The box of at most `rows` pixels that covers the result in the fewest tiles; of equals, the most compact."""
+    extents, lengths = _extents(sweep), []
+    for slide in sweep.slides:
+        most = min(slide.count, rows, _MOST_BOX_CELLS // slide.step)
+        lengths.append({most} | {ceil_div(slide.count, ceil_div(slide.count, length)) for length in range(1, most + 1)})
+    spatial = (box for box in itertools.product(*map(sorted, lengths)) if math.prod(box) <= rows)
+    boxes = ((min(rows // math.prod(box), sweep.batch), *box) for box in spatial)
+    return min(boxes, key=lambda box: (math.prod(map(ceil_div, extents, box)), box[0], -min(box[2:]), -box[3]))
+
+
+def _tiles(sweep: Sweep, config: Config) -> int:
+    boxes = math.prod(map(ceil_div, _extents(sweep), _box(sweep, config.tile_m)))
+    return boxes * ceil_div(sweep.filters, config.tile_n)
+
+
+def _seconds(problem: ConvProblem, device: Device, config: Config) -> float:
+    """In cycles: a step is bound by the tensor cores, local memory, the loads or their latency."""
+    sweep, tile_m, tile_n = _sweep(problem), config.tile_m, config.tile_n
+    per_unit = ceil_div(_tiles(sweep, config), device.compute_units)
+    together = min(config.resident, per_unit)
+    busy = max(tile_m * tile_n / 30, tile_m / 64 * (64 + tile_n) * 1.2, (tile_m + tile_n) * 2.6)
+    step = smooth_max(busy, 1400 / (config.stages - 1) ** 1.5)
+    storing = tile_m * tile_n * dtypes.size_of(problem.out_dtype) / 28 / together
+    working = per_unit * (sweep.mean_taps * sweep.channels / 64 * step + storing)
+    return smooth_max(working / tensor_cores.CYCLES_PER_SECOND, 0.9 * traffic_seconds(problem, device)) + 2.5e-6
