@@ -41,7 +41,8 @@ def main() -> None:
         for name, (seconds, nbytes) in figures.items():
             slower, larger = seconds / figures["usual"][0], nbytes / figures["usual"][1]
             print(
-                f"{direction:17} {name:11} {seconds * 1e3:7.1f} ms ({slower:4.1f} x) {nbytes / 2**20:6.1f} MiB ({larger:4.1f} x)"
+                f"{direction:17} {name:11} {seconds * 1e3:7.1f} ms ({slower:4.1f} x)",
+                f"{nbytes / 2**20:6.1f} MiB ({larger:4.1f} x)",
             )
 
 

@@ -75,9 +75,10 @@ def describe(request: Request, packed_weights: bool = False) -> tuple[ConvProble
     elif kind == "backward_weights":
         data_shape, w_shape = second_shape, arguments.shape("w_shape", request.target)
     axes = _Axes(data_shape, w_shape, options)
+    settings |= {"x_shape": axes.data_shape, "w_shape": axes.w_shape}
     if kind == "transpose":
         settings |= _transposed_geometry(axes, request.target, options)
-    problem = ConvProblem(**{"x_shape": axes.data_shape, "w_shape": axes.w_shape} | settings)
+    problem = ConvProblem(**settings)
 
     if names[0] == "dy" and first_shape != axes.as_given(problem.y_shape):
         raise BadParameterError(

@@ -49,7 +49,7 @@ class HostPlace(Place):
                 arrays[name] = self._fetch(array)
         in_residual = out is not None and _check_out(out, arrays)
         scratch = None if workspace is None else self._workspace(workspace, arrays, out)
-        result = out if out is not None and is_dense(out) else _allocate(call)
+        result: np.ndarray = out if out is not None and is_dense(out) else _allocate(call)
         if not result.size:
             return result if out is None else out
 

@@ -1,6 +1,7 @@
 """Times one problem's entrants side by side, and checks each one's result."""
 
 import importlib.util
+import itertools
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -78,7 +79,7 @@ def _turn(entrant: Entrant) -> float:
         entrant.run()
         stamps.append(time.perf_counter())
     # The first call wakes the threads.
-    return statistics.median(later - earlier for earlier, later in zip(stamps[1:], stamps[2:], strict=False))
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps[1:]))
 
 
 def on_queue(data: TrialData, handle: Handle, race: Race) -> None:

@@ -81,7 +81,7 @@ class Finder:
     def by_estimate(
         self, solvers: Iterable[Solver], problem: ConvProblem, limit: int, tuned: bool = True
     ) -> list[Candidate]:
-        """Those of the solvers that keep within the limit, a shipped winner first and then in the cost model's order."""
+        """The solvers that keep within the limit: a shipped winner first, then in the cost model's order."""
         every = [self.untimed(solver, problem, limit, tuned) for solver in solvers]
         fitting = [each for each in every if candidates.fits(each.plan, self.device, limit)]
         return sorted(fitting, key=lambda each: (not each.advised, each.plan.seconds))

@@ -40,7 +40,8 @@ def _check_alike(**tensors: Tensor | None) -> None:
     for name, tensor in others:
         if (tensor.dtype, tensor.device) != (first.dtype, first.device):
             raise BadParameterError(
-                f"{name} is {tensor.dtype} on {tensor.device}; like {first_name} it must be {first.dtype} on {first.device}"
+                f"{name} is {tensor.dtype} on {tensor.device}; "
+                f"like {first_name} it must be {first.dtype} on {first.device}"
             )
 
 
@@ -116,7 +117,8 @@ def conv2d_input(
     )
     if result is None or result.shape != shape:
         raise BadParameterError(
-            f"input_size is {shape}; it must be the 4 sizes of an input whose convolution has grad_output's shape {tuple(grad_output.shape)}"
+            f"input_size is {shape}; it must be the 4 sizes of an input whose convolution has "
+            f"grad_output's shape {tuple(grad_output.shape)}"
         )
     return result
 

@@ -44,13 +44,11 @@ def _options(
 
 def _run(function: Any, first: Tensor, second: Tensor, third: Any, geometry: tuple[Any, ...], **more: Any) -> Tensor:
     options = _options(first, second, *geometry) | more
-    result: Tensor
-    if not _is_channels_last(first, second):
-        result = function(first, second, third, **options)
-        return result
-    result = function(first.movedim(1, -1), second.movedim(1, -1), third, **options)
+    is_last = _is_channels_last(first, second)
+    operands = (first.movedim(1, -1), second.movedim(1, -1)) if is_last else (first, second)
+    result: Tensor = function(*operands, third, **options)
     # Detached, so that autograd does not take the result for a view, which could not be changed in place.
-    return result.movedim(-1, 1).detach()
+    return result.movedim(-1, 1).detach() if is_last else result
 
 
 def _empty(shape: Sequence[int], first: Tensor, second: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Slide:
-    """One spatial axis. Result cell `first + i * len(phases)` reads source cell `origin + i * step + tap * tap_step`."""
+    """One axis. Result cell `first + i * len(phases)` reads source cell `origin + i * step + tap * tap_step`."""
 
     phases: tuple[Phase, ...]
     step: int
