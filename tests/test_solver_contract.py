@@ -86,6 +86,18 @@ def test_deep_pipelines_of_whole_vectors(as_hopper, name, direction):
         check_solver(as_hopper, problem, solver, solver.space(problem, as_hopper.device).first_legal(wish))
 
 
+@pytest.mark.parametrize("slot_taps", [1, 3])
+def test_tma_walks_over_several_tiles(as_hopper, slot_taps):
+    problem = make_problem(
+        (5, 64, 23, 19), (96, 64, 2, 3), True, padding=2, dilation=(1, 2), dtype="float16", bias=True
+    )
+    solver = registry.solvers()["ImplicitGemmTma"]
+    if reason := registry.refusal(solver, problem, as_hopper.device):
+        pytest.skip(reason)
+    config = miopy.Config(tile_m=128, tile_n=64, warps_m=4, stages=3, resident=1, slot_taps=slot_taps)
+    check_solver(as_hopper, problem, solver, config)
+
+
 @pytest.mark.parametrize("vector_width", [4, 16])
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 def test_defaults_for_other_vector_widths(handle, vector_width, channels_last):

@@ -34,7 +34,7 @@ INLINE void multiply_tiles(Warp warp, sum_t sums[WARP_M][WARP_N * 4], shared_t a
     begin_group_multiplies();
     WARP_UNROLL for (int step = 0; step < 4; step++)
         WARP_UNROLL for (int m = 0; m < WARP_M; m++)
-            group_multiply(sums[m], a + warp_row(m) / 64 * 8192 + step * A_INSTRUCTION_STEP, b + step * B_INSTRUCTION_STEP);
+            group_multiply(sums[m], a + warp_row(m) / 64 * 8192 + step * A_INSTRUCTION_STEP, 1024, b + step * B_INSTRUCTION_STEP);
     commit_group_multiplies();
 {% else %}
     const uint matrix = get_local_id(0) % 32 / 8;

@@ -4,6 +4,9 @@
 // loader copies that box, shifted by the tap, and TILE_N rows of weights into one of STAGES slots. Work-groups stay and
 // walk over the tiles, so the loader is already filling slots for the next tile while the results of one are stored.
 //
+// With SLOT_TAPS > 1 a slot serves a whole row of taps. The box is then 8 pixels wide plus the filter's reach, and each
+// tap reads it from another starting line. That spares most of the loads where few filters share a pixel.
+//
 // Needs 16-bit channels-last data with a multiple of 64 channels, zeros for padding, and weights as rows of
 // (taps, channels) for a multiple of 32 filters. `maps` is 256 bytes of scratch for each work-group.
 {% from "epilogue.cl" import finisher, result_type with context %}
@@ -13,9 +16,13 @@
 {% include "tma.cl" %}
 
 #define WARP_M (TILE_M / WARPS_M / 16)
-#define SLOT_BYTES ((TILE_M + TILE_N) * 128)
-#define BOX_ROWS (BOX_W * BOX_H * BOX_D * BOX_N)
-#define STEPS (TAPS_D * TAPS_H * TAPS_W * CHANNELS / 64)
+#define LOADED_W (BOX_W + (SLOT_TAPS - 1) * TAP_STEP_W)
+// From one eight rows of the tile to the next.
+#define PIXEL_PITCH ((SLOT_TAPS > 1 ? LOADED_W : 8) * 128)
+#define PIXEL_BYTES (CEIL_DIV(TILE_M / 8 * PIXEL_PITCH, 1024) * 1024)
+#define SLOT_BYTES (PIXEL_BYTES + SLOT_TAPS * TILE_N * 128)
+#define DEPTH (TAPS_D * TAPS_H * TAPS_W * CHANNELS)
+#define STEPS (DEPTH / 64 / SLOT_TAPS)
 
 typedef struct { index_t filter, w, h, d, n; } Tile;
 
@@ -41,14 +48,15 @@ INLINE Ring advanced(Ring ring) {
 }
 
 INLINE void load_step(Ring ring, TensorMap pixels, TensorMap weights, Sizes sizes, Tile tile, uindex_t step) {
-    const index_t depth = step * 64, channel = peel(&step, CHANNELS / 64) * 64;
-    const index_t tap_w = peel(&step, TAPS_W), tap_h = peel(&step, TAPS_H), tap_d = step;
+    const index_t channel = peel(&step, CHANNELS / 64) * 64, depth = step * SLOT_TAPS * CHANNELS + channel;
+    const index_t tap_w = peel(&step, TAPS_W / SLOT_TAPS), tap_h = peel(&step, TAPS_H), tap_d = step;
     const shared_t slot = ring.slots + ring.slot * SLOT_BYTES;
     await_round(free_signal(ring), ring.parity ^ 1);
-    arrive_announcing(filled_signal(ring), (BOX_ROWS + TILE_N) * 128);
+    arrive_announcing(filled_signal(ring), (LOADED_W * BOX_H * BOX_D * BOX_N + SLOT_TAPS * TILE_N) * 128);
     copy_box(slot, pixels, channel, ORIGIN_W + tile.w * STEP_W + tap_w * TAP_STEP_W, ORIGIN_H + tile.h * STEP_H + tap_h * TAP_STEP_H,
              ORIGIN_D + tile.d * STEP_D + tap_d * TAP_STEP_D, tile.n, filled_signal(ring));
-    copy_box(slot + TILE_M * 128, weights, depth, 0, 0, 0, tile.filter / (4 * STORE_WIDTH), filled_signal(ring));
+    WARP_UNROLL for (int tap = 0; tap < SLOT_TAPS; tap++)
+        copy_box(slot + PIXEL_BYTES + tap * TILE_N * 128, weights, depth + tap * CHANNELS, 0, 0, 0, tile.filter / (4 * STORE_WIDTH), filled_signal(ring));
 }
 
 INLINE uint warp_row(int m) { return (m * WARPS_M + (uint)get_local_id(0) / 32) * 16; }
@@ -78,11 +86,10 @@ KERNEL void gemm_tma(global const ushort *source, global const ushort *w, global
 
     const Tensor pixel_tensor = {
         source, { CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH }, { 1, SOURCE_STRIDE_W, SOURCE_STRIDE_H, SOURCE_STRIDE_D, SOURCE_STRIDE_N },
-        { 64, BOX_W, BOX_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 } };
+        { 64, LOADED_W, BOX_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 } };
     // Axes 1 to 3 deal the filters to the tile's lines as column_on_line does.
-    const index_t row = STEPS * 64;
     const Tensor weight_tensor = {
-        w, { row, 2, 4, STORE_WIDTH / 2, FILTERS / (4 * STORE_WIDTH) }, { 1, row, STORE_WIDTH * row, 2 * row, 4 * STORE_WIDTH * row },
+        w, { DEPTH, 2, 4, STORE_WIDTH / 2, FILTERS / (4 * STORE_WIDTH) }, { 1, DEPTH, STORE_WIDTH * DEPTH, 2 * DEPTH, 4 * STORE_WIDTH * DEPTH },
         { 64, 2, 4, STORE_WIDTH / 2, TILE_N / (4 * STORE_WIDTH) }, { 1, 1, 1, 1, 1 } };
     if (id < 2 * STAGES) init_signal(ring.signals + id * 8, id < STAGES ? 1 : WARPS_M);
     if (loads) draft_map(drafts, pixel_tensor), draft_map(drafts + 32, weight_tensor);
@@ -118,9 +125,11 @@ KERNEL void gemm_tma(global const ushort *source, global const ushort *w, global
             const shared_t slot = ring.slots + ring.slot * SLOT_BYTES;
             await_round(filled_signal(ring), ring.parity);
             begin_group_multiplies();
-            WARP_UNROLL for (int part = 0; part < 4; part++)
-                WARP_UNROLL for (int m = 0; m < WARP_M; m++)
-                    group_multiply(sums[m], slot + warp_row(m) / 64 * 8192 + part * 32, slot + TILE_M * 128 + part * 32);
+            WARP_UNROLL for (int tap = 0; tap < SLOT_TAPS; tap++)
+                WARP_UNROLL for (int part = 0; part < 4; part++)
+                    WARP_UNROLL for (int m = 0; m < WARP_M; m++)
+                        group_multiply(sums[m], slot + warp_row(m) / 64 * 8 * PIXEL_PITCH + tap * TAP_STEP_W * 128 + part * 32, PIXEL_PITCH,
+                                       slot + PIXEL_BYTES + tap * TILE_N * 128 + part * 32);
             commit_group_multiplies();
             AWAIT_GROUP_MULTIPLIES(1);
             if (step > 0 && id % 32 == 0) arrive(in_use);

@@ -141,22 +141,22 @@ INLINE void await_earlier_kernel(void) { {{ 'asm volatile("//@await\\n" ::: "mem
 
 {# Defines `group_multiply`: four warps add a 64 x `columns` product of two tiles in local memory to their sums, in the
    background. A tile is lines of 128 bytes, swizzled. Lines run along the depth, or for a transposed tile across it,
-   in blocks of 64 lines. #}
+   in blocks of 64 lines. `a_pitch` is the bytes from one eight lines of `a` to the next eight. #}
 {% macro group_instructions(columns, transposed) %}
 {% set count = columns // 2 %}
 {% if native %}
-INLINE ulong descriptor(shared_t tile) {
-    // The address; 8192 bytes to the next block; 1024 bytes to the next eight lines; the 128-byte swizzle.
-    return upsample(1024u >> 4 | 1u << 30, tile >> 4 & 0x3fff | (8192u >> 4) << 16);
+INLINE ulong descriptor(shared_t tile, uint pitch) {
+    // The address; 8192 bytes to the next block; the pitch; the 128-byte swizzle.
+    return upsample(pitch >> 4 | 1u << 30, tile >> 4 & 0x3fff | (8192u >> 4) << 16);
 }
 
-INLINE void group_multiply(sum_t *sums, shared_t a, shared_t b) {
+INLINE void group_multiply(sum_t *sums, shared_t a, uint a_pitch, shared_t b) {
     asm volatile("//@90a wgmma.mma_async.sync.aligned.m64n{{ columns }}k{{ instruction_depth }}.{{ instruction_types }} "
                  "{ {%- for i in range(count) %}%{{ i }}{{ "" if loop.last else ", " }}{% endfor %}}, %{{ count }}, %{{ count + 1 }}, 1"
                  "{{ ", 1, 1" if sum_kind == "f32" else "" }}{{ ", %d, %d" % transposed if instruction_depth == 16 else "" }};\n"
                  : {% for i in range(count) %}"+{{ sum_constraint }}"(sums[{{ i }}]){{ "" if loop.last else ", " }}{% endfor %}
 
-                 : "l"(descriptor(a)), "l"(descriptor(b)) : "memory");
+                 : "l"(descriptor(a, a_pitch)), "l"(descriptor(b, 1024)) : "memory");
 }
 
 INLINE void begin_group_multiplies(void) { asm volatile("//@90a wgmma.fence.sync.aligned;\n" ::: "memory"); }
@@ -169,18 +169,18 @@ INLINE void pin_sum(sum_t *sum) { asm volatile("" : "+{{ sum_constraint }}"(*sum
 {% else %}
 INLINE local const uchar *swizzled(shared_t p) { return p - (size_t)p % 128 + ((size_t)p % 128 ^ (size_t)p / 128 % 8 * 16); }
 
-INLINE uint tile_word(shared_t tile, int outer, int word, bool transposed) {
-    if (!transposed) return *(local const uint *)swizzled(tile + outer * 128 + word * 4);
+INLINE uint tile_word(shared_t tile, uint pitch, int outer, int word, bool transposed) {
+    if (!transposed) return *(local const uint *)swizzled(tile + outer / 8 * pitch + outer % 8 * 128 + word * 4);
     const shared_t first = tile + outer / 64 * 8192 + outer % 64 * 2 + word * 2 * 128;
     return upsample(*(local const ushort *)swizzled(first + 128), *(local const ushort *)swizzled(first));
 }
 
-INLINE void group_multiply(sum_t *sums, shared_t a, shared_t b) {
+INLINE void group_multiply(sum_t *sums, shared_t a, uint a_pitch, shared_t b) {
     const int id = get_local_id(0) % 128;
     NO_UNROLL for (int i = 0; i < {{ count }}; i++) {
         const int row = id / 32 * 16 + id % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + id % 4 * 2 + i % 2;
         NO_UNROLL for (int word = 0; word < 8; word++)
-            sums[i] += dot_words(tile_word(a, row, word, {{ transposed[0] }}), tile_word(b, column, word, {{ transposed[1] }}));
+            sums[i] += dot_words(tile_word(a, a_pitch, row, word, {{ transposed[0] }}), tile_word(b, 1024, column, word, {{ transposed[1] }}));
     }
 }
 

@@ -15,7 +15,7 @@ from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import gemm, tensor_cores
 from miopy.solvers.steps.epilogue import epilogue_of
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, smooth_max, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, round_up, smooth_max, traffic_seconds
 from miopy.solvers.steps.matrix import Axis
 from miopy.solvers.steps.sweep import Phase, Slide, Sweep, sweep_of, why_no_single_sweep
 from miopy.solvers.steps.view import gemm_view
@@ -47,9 +47,12 @@ class ImplicitGemmTma(Solver):
         return None
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = _sweep(problem)
+        along_w = sweep.slides[2]
+
         def allows(config: Config) -> bool:
             sums = config.tile_m * config.tile_n // (32 * config.warps_m)
-            local_bytes = config.stages * (config.tile_m + config.tile_n) * 128 + 1536
+            local_bytes = config.stages * round_up(_slot_lines(sweep, config), 8) * 128 + 1536
             return (
                 config.tile_m % (16 * config.warps_m) == 0
                 and sums + 30 <= tensor_cores.most_registers(32 * config.warps_m + 32, config.resident)
@@ -58,10 +61,11 @@ class ImplicitGemmTma(Solver):
 
         choices = {
             "tile_m": (64, 128, 192, 256),
-            "tile_n": covering((32, 64, 96, 128, 192, 256), sweep_of(problem).filters),
+            "tile_n": covering((32, 64, 96, 128, 192, 256), sweep.filters),
             "warps_m": (4, 8, 12, 16),
             "stages": (2, 3, 4, 5, 6, 8),
             "resident": (1, 2, 3),
+            "slot_taps": sorted({1, along_w.most_taps if along_w.step == 1 and along_w.span(1) <= 17 else 1}),
         }
         return Space(choices, allows)
 
@@ -76,7 +80,9 @@ class ImplicitGemmTma(Solver):
         tiles = _tiles(sweep, config)
         walkers = min(tiles, device.compute_units * config.resident)
         constants = sweep.filter_constants() | {name.upper(): value for name, value in config.items()}
-        constants |= dict(zip(("BOX_N", "BOX_D", "BOX_H", "BOX_W"), _box(sweep, config.tile_m), strict=True))
+        constants |= dict(
+            zip(("BOX_N", "BOX_D", "BOX_H", "BOX_W"), _box(sweep, config.tile_m, config.slot_taps > 1), strict=True)
+        )
         constants |= {"STORE_WIDTH": min(16 // dtypes.size_of(problem.out_dtype), 8), "SPECIALISED": device.sm > 0}
         group_size = 32 * config.warps_m + 32 * constants["SPECIALISED"]
         sizes = {name: size for name, size in sweep.sizes().items() if name not in constants}
@@ -115,19 +121,25 @@ def _extents(sweep: Sweep) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _box(sweep: Sweep, rows: int) -> tuple[int, ...]:
+def _box(sweep: Sweep, rows: int, eight_wide: bool) -> tuple[int, ...]:
     """The box of at most `rows` pixels that covers the result in the fewest tiles; of equals, the most compact."""
     extents, lengths = _extents(sweep), []
     for slide in sweep.slides:
         most = min(slide.count, rows, _MOST_BOX_CELLS // slide.step)
         lengths.append({most} | {ceil_div(slide.count, ceil_div(slide.count, length)) for length in range(1, most + 1)})
+    lengths[2] = {8} if eight_wide else lengths[2]
     spatial = (box for box in itertools.product(*map(sorted, lengths)) if math.prod(box) <= rows)
     boxes = ((min(rows // math.prod(box), sweep.batch), *box) for box in spatial)
     return min(boxes, key=lambda box: (math.prod(map(ceil_div, extents, box)), box[0], -min(box[2:]), -box[3]))
 
 
+def _slot_lines(sweep: Sweep, config: Config) -> int:
+    reach = (config.slot_taps - 1) * sweep.slides[2].tap_step
+    return config.tile_m // 8 * (8 + reach) + config.slot_taps * config.tile_n
+
+
 def _tiles(sweep: Sweep, config: Config) -> int:
-    boxes = math.prod(map(ceil_div, _extents(sweep), _box(sweep, config.tile_m)))
+    boxes = math.prod(map(ceil_div, _extents(sweep), _box(sweep, config.tile_m, config.slot_taps > 1)))
     return boxes * ceil_div(sweep.filters, config.tile_n)
 
 
@@ -136,8 +148,9 @@ def _seconds(problem: ConvProblem, device: Device, config: Config) -> float:
     sweep, tile_m, tile_n = _sweep(problem), config.tile_m, config.tile_n
     per_unit = ceil_div(_tiles(sweep, config), device.compute_units)
     together = min(config.resident, per_unit)
-    busy = max(tile_m * tile_n / 30, tile_m / 64 * (64 + tile_n) * 1.2, (tile_m + tile_n) * 2.6)
-    step = smooth_max(busy, 1400 / (config.stages - 1) ** 1.5)
+    loaded = _slot_lines(sweep, config) / config.slot_taps
+    busy = max(tile_m * tile_n / 30, tile_m / 64 * (64 + tile_n) + loaded / 2, loaded * 3.1)
+    step = smooth_max(busy, 1400 / (config.stages - 1) ** 1.5 / config.slot_taps)
     storing = tile_m * tile_n * dtypes.size_of(problem.out_dtype) / 28 / together
     working = per_unit * (sweep.mean_taps * sweep.channels / 64 * step + storing)
     return smooth_max(working / tensor_cores.CYCLES_PER_SECOND, 0.9 * traffic_seconds(problem, device)) + 2.5e-6

@@ -19,7 +19,7 @@ from miopy.solvers.steps.view import GemmView, Operand
 
 _LINE_BYTES = 128
 _TILES_M = (16, 32, 64, 128, 192, 256)
-_TILES_N = (16, 32, 48, 64, 96, 128, 192, 256)
+_TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 192, 256)
 
 
 @dataclass(frozen=True)
