@@ -61,7 +61,10 @@ class Depthwise(Solver):
             return space.first_legal(wish, {"row_splits": 1}, {"column_splits": 1})
         if not device.is_cpu:
             packing = 0 if problem.packed_weights else 1.5 * device.launch_seconds
-            return min(space, key=lambda config: _gpu_seconds(problem, sweep, device, config) + config.pack * packing)
+            # Tuning all but always ends at pairs of channels, or single cells, and few sums.
+            lanes = at_most(space.choices["width"], 2 if across else 1)
+            modest = (each for each in space if each.width == lanes and each.item_h * each.item_w <= 16)
+            return min(modest, key=lambda config: _gpu_seconds(problem, sweep, device, config) + config.pack * packing)
         item_w = 2 if not across else 7 if along_w.count % 7 == 0 else 4
         wish = {"width": width, "item_w": item_w, "unrolling": 1, "pack": 1}
         return space.first_legal(wish, {"item_w": min(item_w, 4)}, {"unrolling": 0})

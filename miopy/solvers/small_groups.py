@@ -116,4 +116,4 @@ def _seconds(sweep: Sweep, device: Device, config: Config) -> float:
         turns * max(working, moved * (config.slab + 16) / 10) + 30 * _steps(sweep) * warps_n * config.warps_m
     )
     chain = 1500 + turns * (1200 / config.buffers**2 + ceil_div(rounds, config.warps_m) * (20 * _steps(sweep) + 120))
-    return device.launch_seconds + math.hypot(busy, chain) / tensor_cores.CYCLES_PER_SECOND
+    return device.launch_seconds + 1.2 * math.hypot(busy, chain) / tensor_cores.CYCLES_PER_SECOND

@@ -151,6 +151,8 @@ def _seconds(problem: ConvProblem, device: Device, config: Config) -> float:
     loaded = _slot_lines(sweep, config) / config.slot_taps
     busy = max(tile_m * tile_n / 30, tile_m / 64 * (64 + tile_n) + loaded / 2, loaded * 3.1)
     step = smooth_max(busy, 1400 / (config.stages - 1) ** 1.5 / config.slot_taps)
+    # With two slots, the loader cannot start on one until the multiplying of the other has begun.
+    step *= 1.25 if config.stages == 2 else 1
     storing = tile_m * tile_n * dtypes.size_of(problem.out_dtype) / 28 / together
     working = per_unit * (sweep.mean_taps * sweep.channels / 64 * step + storing)
     return smooth_max(working / tensor_cores.CYCLES_PER_SECOND, 0.9 * traffic_seconds(problem, device)) + 2.5e-6

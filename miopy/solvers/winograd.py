@@ -199,5 +199,5 @@ class _Tiling:
             sizes=sweep.sizes() | chunk | {"PITCH": self.pitch, "POINT_STRIDE": elements // self.points},
             context=sweep.context(self.problem) | context,
             wide=sweep.wide or elements >= 2**30,
-            seconds=memory_seconds(device, moved / (2 if device.is_cpu else 1)),
+            seconds=memory_seconds(device, moved / (2 if device.is_cpu else 1)) + 1.5e-6,
         )

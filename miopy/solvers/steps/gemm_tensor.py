@@ -234,7 +234,14 @@ def shortlist(product: Product) -> list[Config]:
             for waves in (0, 0.5, 1, 2, 3)
         }
         configs += [Config(tiles, splits=count, stages=depth) for count in sorted(filling) for depth in stages]
-    return [config for config in configs if legal.allows(config)]
+    return [config for config in configs if legal.allows(config) and not _is_cramped(product, config)]
+
+
+def _is_cramped(product: Product, config: Config) -> bool:
+    """Many small work-groups at the very limit of their registers spill, and run at half the speed."""
+    resident = _resident(product, config)
+    most = tensor_cores.most_registers(_group_size(product, config), resident)
+    return resident > 4 and _registers(product, config) > 0.95 * most
 
 
 @functools.lru_cache(maxsize=64)
