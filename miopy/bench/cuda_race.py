@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from miopy.handle import Handle
 from miopy.search.verification import TrialData
 
 _ROUNDS = 7
+# cuDNN's search times each engine once, and can pick badly. Where it is far behind, it gets further tries.
+_SUSPECT_RATIO = 2.5
+_FURTHER_SEARCHES = 2
 
 
 class Graph:
@@ -54,6 +58,13 @@ def on_cuda(data: TrialData, handle: Handle, race: Race) -> None:
         entrants = [Entrant(OURS, our_call(problem, tensors, data.activation, handle), as_numpy)]
         entrants += torch_peers.entrants(problem, tensors)
         graphs = {entrant.name: Graph(entrant.run) for entrant in entrants}
+        for entrant in entrants[1:]:
+            for _ in range(_FURTHER_SEARCHES):
+                if graphs[entrant.name].seconds() > _SUSPECT_RATIO * graphs[OURS].seconds():
+                    # PyTorch remembers cuDNN's choice per thread, so a new thread searches afresh.
+                    with ThreadPoolExecutor(1) as thread:
+                        again = thread.submit(Graph, entrant.run).result()
+                    graphs[entrant.name] = min(graphs[entrant.name], again, key=Graph.seconds)
     changing.copy_(real)
     samples = [{name: graph.seconds() for name, graph in graphs.items()} for _ in range(_ROUNDS)]
     for entrant in entrants:

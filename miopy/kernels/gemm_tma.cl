@@ -11,7 +11,7 @@
 // (taps, channels) for a multiple of 32 filters. `maps` is 256 bytes of scratch for each work-group.
 {% from "epilogue.cl" import finisher, result_type with context %}
 {{ result_type(epilogue) }}
-{{ finisher("finish_vector", epilogue, STORE_WIDTH, true, true) }}
+{{ finisher("finish_vector", after_bias, STORE_WIDTH, true, true) }}
 {% include "warp.cl" %}
 {% include "tma.cl" %}
 
@@ -60,6 +60,19 @@ INLINE void load_step(Ring ring, TensorMap pixels, TensorMap weights, Sizes size
 }
 
 INLINE uint warp_row(int m) { return (m * WARPS_M + (uint)get_local_id(0) / 32) * 16; }
+
+// The sums start from the bias: read here, all its loads overlap, where between the stores each would be waited for.
+INLINE void start_sums(sum_t sums[WARP_M][TILE_N / 2], Result result, Sizes sizes, Tile tile) {
+    WARP_UNROLL for (int block = 0; block < TILE_N / 8; block += STORE_WIDTH / 2) {
+        union { float{{ STORE_WIDTH }} all; float each[STORE_WIDTH]; } first = { (float{{ STORE_WIDTH }})(0) };
+{% if epilogue.bias %}
+        const index_t filter = min(tile.filter + block * 8 + (index_t)get_local_id(0) % 4 * STORE_WIDTH, FILTERS - STORE_WIDTH);
+        first.all = *(global const float{{ STORE_WIDTH }} *)(result.bias + filter);
+{% endif %}
+        WARP_UNROLL for (int m = 0; m < WARP_M * 2; m++)
+            WARP_UNROLL for (int i = 0; i < STORE_WIDTH; i++) sums[m / 2][(block + i / 2) * 4 + m % 2 * 2 + i % 2] = first.each[i];
+    }
+}
 
 INLINE void store(Result result, Sizes sizes, Tile tile, sum_t sums[WARP_M][TILE_N / 2]) {
     const uint lane = get_local_id(0) % 32;
@@ -114,7 +127,7 @@ KERNEL void gemm_tma(global const ushort *source, global const ushort *w, global
     NO_UNROLL for (uindex_t number = get_group_id(0); number < TILES; number += WALKERS) {
         const Tile tile = locate_tile(sizes, number);
         sum_t sums[WARP_M][TILE_N / 2];
-        WARP_UNROLL for (int i = 0; i < WARP_M * TILE_N / 2; i++) sums[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
+        start_sums(sums, result, sizes, tile);
         shared_t in_use = free_signal(ring);
         NO_UNROLL for (int step = 0; step < STEPS; step++, ring = advanced(ring)) {
 {% if not SPECIALISED %}

@@ -86,7 +86,12 @@ class ImplicitGemmTma(Solver):
         constants |= {"STORE_WIDTH": min(16 // dtypes.size_of(problem.out_dtype), 8), "SPECIALISED": device.sm > 0}
         group_size = 32 * config.warps_m + 32 * constants["SPECIALISED"]
         sizes = {name: size for name, size in sweep.sizes().items() if name not in constants}
-        context = {"epilogue": epilogue, "group_columns": config.tile_n, "group_transposed": (0, 0)}
+        context = {
+            "epilogue": epilogue,
+            "after_bias": replace(epilogue, bias=False),
+            "group_columns": config.tile_n,
+            "group_transposed": (0, 0),
+        }
         launch = Launch(
             "gemm_tma",
             (problem.operands[0], view.b.buffer, _MAPS, *epilogue.buffers),
