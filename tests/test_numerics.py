@@ -91,6 +91,21 @@ def test_int8_sums_are_exact_past_2_to_the_24(every_solver, layout):
         assert (y == 6656 * 127 * 127 - 127).all(), name
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
+def test_vectors_need_no_alignment(handle, dtype, channels_last):
+    """A NumPy array is used where it lies, which may be one element past any boundary."""
+
+    def shifted(array):
+        return np.append(array.reshape(-1)[:1], array)[1:].reshape(array.shape)
+
+    problem = make_problem((1, 16, 5, 35), (16, 1, 3, 3), channels_last, groups=16, dtype=dtype, residual=True)
+    tensors = {name: shifted(array) for name, array in random_tensors(problem).items()}
+    for solver in ("ImplicitGemm", "Depthwise", "DirectTiled", "Winograd"):
+        out = call(problem, tensors, handle, solver=solver, out=shifted(tensors["residual"]))
+        assert_within_bound(problem, tensors, out, label=solver)
+
+
 @pytest.mark.parametrize("name", DEFAULTS)
 def test_activation_values_and_nan(handle, name):
     x = np.array([[[-30, -4, -1, -0.25, 0, 0.5, 2, 7, 30, np.nan]]], np.float32)

@@ -74,7 +74,14 @@ INLINE uint4 {{ name }}(const {{ c_type(held) }} *values) {
 INLINE {{ c_type(target, width) }} {{ name }}_if(global const {{ c_type(dtype) }} *p, bool wanted) {
 {% if dtype == "float16" != target and not device.sm %}
     float{{ lanes(width) }} value = 0;
-    if (wanted) value = vload{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}(0, (global const half *)p);
+{% if width > 1 and not aligned %}
+    // PoCL's vload_half and vstore_half of a vector crash on a misaligned address, so they get a private copy.
+    ushort{{ width }} bits = 0;
+    if (wanted) bits = vload{{ width }}(0, p);
+    value = vloada_half{{ width }}(0, (const half *)&bits);
+{% else %}
+    if (wanted) value = vload{{ "a" if width > 1 else "" }}_half{{ lanes(width) }}(0, (global const half *)p);
+{% endif %}
     return {{ converted("value", "float32", target, width) }};
 {% else %}
 {% set in_words = device.sm and dtype in HALVES and aligned and width > 1 %}
@@ -110,6 +117,10 @@ INLINE void {{ name }}(global {{ c_type(dtype) }} *p, {{ c_type(source, width) }
     *(global uint{{ lanes(width // 2) }} *)p = (uint{{ lanes(width // 2) }})({% for i in range(0, width, 2) %}{{ name }}_pair(value.s{{ i }}, value.s{{ i + 1 }}){{ "" if loop.last else ", " }}{% endfor %});
 {% elif dtype == source %}
     {{ stored("value", "p", dtype, width, aligned) }}
+{% elif dtype == "float16" and width > 1 and not aligned and not device.sm %}
+    ushort{{ width }} bits;
+    vstorea_half{{ width }}_rte({{ "value" if source in FLOATS else converted("value", source, "float32", width) }}, 0, (half *)&bits);
+    vstore{{ width }}(bits, 0, p);
 {% elif dtype == "float16" %}
     vstore{{ "a" if aligned and width > 1 else "" }}_half{{ lanes(width) }}_rte({{ "value" if source in FLOATS else converted("value", source, "float32", width) }}, 0, (global half *)p);
 {% elif dtype == "bfloat16" %}
