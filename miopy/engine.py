@@ -1,7 +1,7 @@
 """One device in one context, with the caches that make a warm call cheap."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from miopy.db.binaries import BinaryStore
@@ -53,12 +53,11 @@ class Engine:
                 remember(self._executables, key, Executable(plan, self.compiler))
             return self._executables[key]
 
-    def utility(self, key: Hashable, launch: Any) -> Executable:
+    def utility(self, key: Hashable, launch: Callable[[], Launch]) -> Executable:
         """A single launch outside any solver, such as a copy; `launch` makes it on a miss."""
         found = self._executables.get(key)
         if found is None:
-            made: Launch = launch()
-            found = Executable(Plan((made,)), self.compiler)
+            found = Executable(Plan((launch(),)), self.compiler)
             with self.choosing:
                 remember(self._executables, key, found)
         return found

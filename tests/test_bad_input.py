@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from support import disguised
 
 import miopy
 
@@ -134,8 +135,6 @@ def test_a_tensor_past_the_devices_limit_is_refused_and_the_handle_lives(handle)
 
 
 def test_float64_on_a_device_without_it():
-    from support import disguised
-
     with pytest.raises(miopy.BadParameterError, match="float32"):
         miopy.convolution_forward(X.astype(float), W, handle=disguised(miopy.Handle(), has_float64=False))
 

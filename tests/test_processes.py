@@ -7,6 +7,8 @@ import pytest
 from support import python
 
 import miopy
+from miopy.runtime import discovery
+from miopy.runtime.opencl import OpenCLRuntime
 
 CONVOLVE = """
     import dataclasses, json, numpy as np, miopy
@@ -84,9 +86,6 @@ def test_with_no_device_the_error_gives_the_command(monkeypatch):
 
 
 def test_a_driver_that_cannot_build_is_passed_over(handle, fresh, monkeypatch):
-    from miopy.runtime import discovery
-    from miopy.runtime.opencl import OpenCLRuntime
-
     build, attempts = OpenCLRuntime.build, []
 
     def failing_once(runtime, source):

@@ -1,14 +1,18 @@
 """What every solver owes: the right result in every element, for any problem it accepts and any config it allows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from cases import AWKWARD
 from hypothesis import given
 from strategies import DIRECTIONS, generators, random_problem
-from support import assert_within_bound, check_solver, make_problem, random_tensors, run_solver, solvers_for
+from support import assert_within_bound, check_solver, disguised, make_problem, random_tensors, run_solver, solvers_for
 
 import miopy
 from miopy.solvers import registry
+from miopy.solvers.steps import geometry
+from miopy.solvers.steps.view import gemm_view
 
 pytestmark = pytest.mark.kernels
 
@@ -101,8 +105,6 @@ def test_tma_walks_over_several_tiles(as_hopper, slot_taps):
 @pytest.mark.parametrize("vector_width", [4, 16])
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
 def test_defaults_for_other_vector_widths(handle, vector_width, channels_last):
-    from support import disguised
-
     other = disguised(miopy.Handle(find_mode="fast"), kind="cpu", vector_width=vector_width)
     if not handle.device.is_cpu:
         pytest.skip("these are the CPU's kernels")
@@ -134,8 +136,6 @@ def test_each_local_memory_strategy(as_gpu, name, staging):
 @pytest.mark.parametrize("name", PORTABLE)
 def test_wide_offsets(target, name, monkeypatch):
     """The 64-bit kernels that only huge tensors get, on a small one."""
-    from miopy.solvers.steps import geometry
-
     monkeypatch.setattr(geometry, "WIDE_ELEMENTS", 0)
     pointwise = name in ("Conv1x1Atomic", "SubUpSample")
     w_shape = (12, 1, 1, 1) if pointwise else (12, 1, 3, 3)
@@ -151,8 +151,6 @@ def test_wide_offsets(target, name, monkeypatch):
 
 
 def test_small_work_group_limit_rules_configs_out(as_gpu):
-    from dataclasses import replace
-
     device = replace(as_gpu.device, max_group_size=32, local_bytes=4096, sm=0)
     problem = make_problem((2, 32, 20, 20), (48, 32, 1, 1), stride=2)
     for solver in registry.applicable(problem, device):
@@ -161,8 +159,6 @@ def test_small_work_group_limit_rules_configs_out(as_gpu):
 
 
 def test_strided_backward_data_multiplies_no_zeros(handle):
-    from miopy.solvers.steps.view import gemm_view
-
     problem = make_problem((1, 8, 16, 16), (8, 8, 3, 3), stride=2, padding=1, direction="backward_data")
     view = gemm_view(problem, handle.device)
     assert 2 * view.most_rows * view.most_columns * sum(view.depth.values) == problem.flops

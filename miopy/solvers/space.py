@@ -1,7 +1,6 @@
 """Configs, and the spaces that they are drawn from."""
 
 import itertools
-import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,11 +57,6 @@ class Space:
 
     def __iter__(self) -> Iterator[Config]:
         return filter(self.allows, combinations(self.choices))
-
-    @property
-    def size_bound(self) -> int:
-        """How many combinations there are, legal or not."""
-        return math.prod(map(len, self.choices.values()))
 
     def extended(self, choices: Choices, allows: Callable[[Config], bool] = lambda config: True) -> "Space":
         return Space({**self.choices, **choices}, lambda config: allows(config) and self.allows(config))

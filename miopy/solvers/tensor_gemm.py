@@ -9,9 +9,9 @@ from miopy.solvers.base import Solver, Traits
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space
 from miopy.solvers.steps import gemm_tensor, tensor_cores
-from miopy.solvers.steps.gemm_tensor import Product
 from miopy.solvers.steps.merged_phases import merged_view
 from miopy.solvers.steps.sweep import sweep_of
+from miopy.solvers.steps.tensor_product import Product, product_of
 from miopy.solvers.steps.view import gemm_view, why_no_view
 
 
@@ -36,7 +36,7 @@ class ImplicitGemmMma(Solver):
         return gemm_tensor.plan(self.product(problem, device), config) + border_plan(problem, device)
 
     def product(self, problem: ConvProblem, device: Device) -> Product:
-        return gemm_tensor.product(problem, gemm_view(problem, device), device, wgmma=False)
+        return product_of(problem, gemm_view(problem, device), device, wgmma=False)
 
 
 class ImplicitGemmWgmma(ImplicitGemmMma):
@@ -50,7 +50,7 @@ class ImplicitGemmWgmma(ImplicitGemmMma):
         return super().why_not(problem, device)
 
     def product(self, problem: ConvProblem, device: Device) -> Product:
-        return gemm_tensor.product(problem, gemm_view(problem, device), device, wgmma=True)
+        return product_of(problem, gemm_view(problem, device), device, wgmma=True)
 
 
 class MergedPhases(ImplicitGemmMma):
@@ -69,4 +69,4 @@ class MergedPhases(ImplicitGemmMma):
         return replace(super().traits(problem), padded_filters=True)
 
     def product(self, problem: ConvProblem, device: Device) -> Product:
-        return gemm_tensor.product(problem, merged_view(problem, device), device, wgmma=device.tensor_sm == 90)
+        return product_of(problem, merged_view(problem, device), device, wgmma=device.tensor_sm == 90)

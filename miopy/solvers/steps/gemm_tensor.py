@@ -1,178 +1,19 @@
-"""The tensor-core main loops: their configs, their cost and their launch (kernels/gemm_tensor.cl)."""
+"""The tensor-core main loops: their configs and their launch (kernels/gemm_tensor.cl)."""
 
 import functools
-import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
-from miopy import dtypes
-from miopy.device import Device
-from miopy.plan import Launch, Plan, values_of
-from miopy.problem import ConvProblem
+from miopy.plan import Launch, Plan
 from miopy.solvers.space import Config, Space, combinations, covering
 from miopy.solvers.steps import gemm, partials, tensor_cores
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
-from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, least_bytes, memory_bytes, round_up, smooth_max, widest
-from miopy.solvers.steps.matrix import Side, divides, largest
-from miopy.solvers.steps.view import GemmView, Operand
+from miopy.solvers.steps.grid import widest
+from miopy.solvers.steps.matrix import divides
+from miopy.solvers.steps.tensor_cost import seconds, total_seconds
+from miopy.solvers.steps.tensor_product import LoadMode, Product
 
-_LINE_BYTES = 128
 _TILES_M = (16, 32, 64, 128, 192, 256)
 _TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 192, 256)
-
-
-@dataclass(frozen=True)
-class LoadMode:
-    """How one operand reaches local memory (kernels/tensor_operand.cl)."""
-
-    # Its type there.
-    dtype: str
-    # The bytes of one background copy; 0 if it is gathered through registers, as type `held`.
-    piece: int = 0
-    transposed: bool = False
-    held: str = ""
-    steady_chunk: bool = False
-    gathers_along_outer: bool = False
-    items_along_outer: int = 0
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The product after packing and swapping."""
-
-    packing: Plan
-    view: GemmView
-    a: LoadMode
-    b: LoadMode
-    # The widest store, in elements, along the result's contiguous side.
-    store_width: int
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    problem: ConvProblem
-    device: Device
-    wgmma: bool
-    tile_k: int
-    # By the config's (pack, swap).
-    variants: dict[tuple[int, int], Variant]
-
-    def variant(self, config: Config) -> Variant:
-        return self.variants[config.pack, config.swap]
-
-    @functools.cached_property
-    def least_bytes(self) -> float:
-        return least_bytes(self.problem)
-
-    @property
-    def view(self) -> GemmView:
-        return self.variants[0, 0].view
-
-
-@functools.lru_cache(maxsize=64)
-def product(problem: ConvProblem, view: GemmView, device: Device, wgmma: bool) -> Product:
-    types = tensor_cores.operand_types(problem)
-    assert types is not None
-    a_type, b_type = types[view.a.buffer], types[view.b.buffer]
-    views = [(Plan(), view)]
-    if view.weights:
-        dtype = a_type if view.weights == "a" else b_type
-        layout = Panels(largest(view.outer_extent(view.weights)), round_up(max(view.most_depth, 1), 16))
-        views.append(gemm.packed(view, device, layout, dtype))
-    variants = {}
-    for pack, (packing, packed) in enumerate(views):
-        a, b = _load_mode(packed, "a", a_type), _load_mode(packed, "b", b_type)
-        width = widest(packed.out.vector_width("inner", 8), packed.most_columns, packed.result_elements)
-        variants[pack, 0] = Variant(packing, packed, a, b, width)
-        variants[pack, 1] = Variant(packing, packed.swapped(), b, a, width)
-    return Product(problem, device, wgmma, _LINE_BYTES // dtypes.size_of(a_type), variants)
-
-
-def _load_mode(view: GemmView, name: Operand, dtype: str) -> LoadMode:
-    matrix, size = view.operand(name), dtypes.size_of(dtype)
-
-    def piece(side: Side) -> int:
-        # Packed weights are padded with zeros, so a piece may run past the depth.
-        padded = side == "inner" and matrix.buffer == gemm.PACKED
-        extent = view.depth if side == "inner" else view.outer_extent(name)
-        return widest(matrix.vector_width(side, 16 // size), *(() if padded else values_of(extent))) * size
-
-    if matrix.dtype == dtype:
-        # Only 16-bit tiles can be read transposed.
-        along_depth, along_outer = piece("inner"), piece("outer") if size == 2 else 0
-        if max(along_depth, along_outer) >= (4 if matrix.nearest_side == "inner" or size == 2 else 8):
-            return LoadMode(dtype, max(along_depth, along_outer), transposed=along_outer > along_depth)
-    return LoadMode(
-        dtype,
-        held=dtype if matrix.dtype == dtype else "float32",
-        steady_chunk=matrix.inner.is_steady(16 // size),
-        gathers_along_outer=matrix.nearest_side == "outer",
-    )
-
-
-def _warps(product: Product, config: Config) -> tuple[int, int]:
-    return (config.warps_m, 1 if product.wgmma else config.warps_n)
-
-
-def _group_size(product: Product, config: Config) -> int:
-    return 32 * math.prod(_warps(product, config))
-
-
-def _sums(product: Product, config: Config) -> int:
-    return config.tile_m * config.tile_n // _group_size(product, config)
-
-
-def _steps(product: Product, config: Config) -> int:
-    return ceil_div(ceil_div(product.view.most_depth, product.tile_k), config.splits)
-
-
-def _result_size(product: Product, config: Config) -> int:
-    return 4 if config.splits > 1 else dtypes.size_of(product.problem.out_dtype)
-
-
-def _direct_width(product: Product, config: Config) -> int:
-    """How many neighbours a lane stores straight from its registers; 0 if that would write partial sectors."""
-    variant, size = product.variant(config), _result_size(product, config)
-    most = 2 if variant.b.transposed else min(8, 16 // size)
-    width = widest(min(variant.store_width, most), config.tile_n // _warps(product, config)[1] // 4)
-    return width if not config.swap and width >= 2 and width * size >= 8 else 0
-
-
-def _local_bytes(product: Product, config: Config) -> int:
-    variant = product.variant(config)
-    operands = ((variant.a, config.tile_m), (variant.b, config.tile_n))
-    tiles = sum(
-        tile * _LINE_BYTES * (config.stages if mode.piece else min(config.stages, 2)) for mode, tile in operands
-    )
-    staged = (config.tile_m + 4) * config.tile_n if config.swap else config.tile_m * (config.tile_n + 8)
-    return max(tiles, 0 if _direct_width(product, config) else 4 * staged)
-
-
-def _registers(product: Product, config: Config) -> int:
-    """About how many registers a work-item needs."""
-    variant, size = product.variant(config), _group_size(product, config)
-    count = _sums(product, config) + (30 if product.wgmma else 54)
-    for mode, matrix, tile in (
-        (variant.a, variant.view.a, config.tile_m),
-        (variant.b, variant.view.b, config.tile_n),
-    ):
-        loads = ceil_div(tile * _LINE_BYTES, (mode.piece or 16) * size)
-        cells = tile // 64 if mode.transposed else 1 if mode.gathers_along_outer else loads
-        count += cells * (1 + len(matrix.windows)) + (0 if mode.piece else loads * product.tile_k // 8)
-    return count
-
-
-def _resident(product: Product, config: Config) -> int:
-    """How many work-groups share a compute unit."""
-    size, needed = _group_size(product, config), _registers(product, config)
-    by_memory = (product.device.static_local_bytes + 4096) // (_local_bytes(product, config) + 1024)
-    fitting = (
-        count
-        for count in range(min(by_memory, 2048 // size, 8), 1, -1)
-        if tensor_cores.most_registers(size, count) >= needed
-    )
-    return next(fitting, 1)
 
 
 def space(product: Product) -> Space:
@@ -180,8 +21,8 @@ def space(product: Product) -> Space:
     extent = max(view.most_rows, view.most_columns)
 
     def allows(config: Config) -> bool:
-        variant, (warps_m, warps_n) = product.variant(config), _warps(product, config)
-        size, steps = 32 * warps_m * warps_n, _steps(product, config)
+        variant, (warps_m, warps_n) = product.variant(config), product.warps(config)
+        size, steps = 32 * warps_m * warps_n, product.steps(config)
         if config.tile_m % (16 * warps_m) or config.tile_n % (16 * warps_n) or size > product.device.max_group_size:
             return False
         for mode, tile, extent in (
@@ -197,8 +38,8 @@ def space(product: Product) -> Space:
         return (
             (1 if steps <= 1 else 2) <= config.stages <= (1 if steps <= 1 else steps + 1)
             and 64 <= size <= 512
-            and _local_bytes(product, config) <= product.device.static_local_bytes
-            and _registers(product, config) <= tensor_cores.most_registers(size, 1)
+            and product.local_bytes(config) <= product.device.static_local_bytes
+            and product.registers(config) <= tensor_cores.most_registers(size, 1)
         )
 
     choices = {
@@ -224,8 +65,8 @@ def shortlist(product: Product) -> list[Config]:
         choices["pack"] = (1,) if product.problem.packed_weights else (0,) if is_ready else (0, 1)
     configs = []
     for tiles in combinations(choices):
-        warps_m, warps_n = _warps(product, tiles)
-        if tiles.tile_m % (16 * warps_m) or not 8 <= _sums(product, tiles) <= 192 or warps_m * warps_n < 4:
+        warps_m, warps_n = product.warps(tiles)
+        if tiles.tile_m % (16 * warps_m) or not 8 <= product.sums(tiles) <= 192 or warps_m * warps_n < 4:
             continue
         blocks = product.variant(tiles).view.blocks(tiles.tile_m, tiles.tile_n)
         # Worth a look: no split, and the splits that just fill one, two or three groups per compute unit.
@@ -239,9 +80,9 @@ def shortlist(product: Product) -> list[Config]:
 
 def _is_cramped(product: Product, config: Config) -> bool:
     """Many small work-groups at the very limit of their registers spill, and run at half the speed."""
-    resident = _resident(product, config)
-    most = tensor_cores.most_registers(_group_size(product, config), resident)
-    return resident > 4 and _registers(product, config) > 0.95 * most
+    resident = product.resident(config)
+    most = tensor_cores.most_registers(product.group_size(config), resident)
+    return resident > 4 and product.registers(config) > 0.95 * most
 
 
 @functools.lru_cache(maxsize=64)
@@ -249,82 +90,6 @@ def default_config(product: Product) -> Config:
     return min(shortlist(product), key=lambda config: total_seconds(product, config), default=None) or next(
         iter(space(product))
     )
-
-
-def total_seconds(product: Product, config: Config) -> float:
-    packing = () if product.problem.packed_weights else product.variant(config).packing.packing
-    summing = partials.seconds(product.device, product.view.result_elements, config.splits) if config.splits > 1 else 0
-    return seconds(product, config) + summing + sum(launch.seconds for launch in packing)
-
-
-class _Cycles(NamedTuple):
-    """The cost model's coefficients, fitted to timings on an H100."""
-
-    # Per 32 results and step.
-    wgmma: float = 1.0
-    mma: float = 1.58
-    # Per line of a tile: read from local memory; copied in pieces of 16, 8 or 4 bytes; or gathered.
-    local_read: float = 1.23
-    copy16: float = 2.09
-    copy8: float = 5.32
-    copy4: float = 6.0
-    steady_gather: float = 6.78
-    other_gather: float = 11.4
-    # Of one step in one work-group: a copy's wait, a gather's wait, the barriers, and issuing one load.
-    copy_latency: float = 1510.0
-    gather_latency: float = 410.0
-    step: float = 200.0
-    issue: float = 0.0735
-    # Per result: for each of its bytes, and for staging it, at a store width of 1 and of any.
-    stored_byte: float = 0.0346
-    narrow_store: float = 0.16
-    staged_store: float = 0.001
-    # Per work-group: what it keeps a compute unit busy for, and how long it takes to start and end.
-    group: float = 231.0
-    ramp: float = 20.0
-    spill: float = 0.041
-    launch: float = 1860.0
-    # Per byte and compute unit, from memory.
-    byte: float = 0.0705
-
-
-_CYCLES = _Cycles()
-
-
-def seconds(product: Product, config: Config) -> float:
-    """The slowest of three: the compute units' busy time, one work-group's chain of waits, and the memory."""
-    variant, device, cost = product.variant(config), product.device, _CYCLES
-    view, tile_m, tile_n = variant.view, config.tile_m, config.tile_n
-    (warps_m, warps_n), size = _warps(product, config), _group_size(product, config)
-    per_unit = ceil_div(view.blocks(tile_m, tile_n) * config.splits, device.compute_units)
-    resident = _resident(product, config)
-    steps = view.mean_depth / max(view.most_depth, 1) * _steps(product, config)
-
-    loading = loads = 0.0
-    for mode, tile in ((variant.a, tile_m), (variant.b, tile_n)):
-        gathering = cost.steady_gather if mode.steady_chunk and mode.gathers_along_outer else cost.other_gather
-        loading += tile * {16: cost.copy16, 8: cost.copy8, 4: cost.copy4, 0: gathering}[mode.piece]
-        loads += tile / size * (_LINE_BYTES / mode.piece if mode.piece else product.tile_k * gathering / 16)
-    multiplying = tile_m * tile_n / 32 * (cost.wgmma if product.wgmma else cost.mma)
-    reading = tile_m / 64 * (64 + tile_n) if product.wgmma else tile_m * warps_n + tile_n * warps_m
-    pressure = (_registers(product, config) + loads) / tensor_cores.most_registers(size, resident)
-    busy = smooth_max(multiplying, reading * cost.local_read, loading) * (1 + cost.spill * max(pressure - 1, 0))
-    waiting = (
-        cost.copy_latency / max(config.stages - 1, 1) ** 2
-        if variant.a.piece and variant.b.piece
-        else cost.gather_latency
-    )
-    step = smooth_max(busy * (4 / min(warps_m * warps_n, 4)), waiting + cost.step + loads * cost.issue)
-
-    staging = (
-        0 if _direct_width(product, config) else cost.staged_store + cost.narrow_store / min(variant.store_width, 4)
-    )
-    storing = tile_m * tile_n * (_result_size(product, config) * cost.stored_byte + staging)
-    throughput = per_unit * (steps * busy + storing + cost.group)
-    chain = ceil_div(per_unit, resident) * (steps * step + storing * math.sqrt(256 / size) + cost.ramp)
-    moved = product.least_bytes + view.result_elements * 4 * (config.splits - 1)
-    cycles = cost.launch + smooth_max(throughput, chain, memory_bytes(moved) * cost.byte / device.compute_units)
-    return cycles / tensor_cores.CYCLES_PER_SECOND
 
 
 def plan(product: Product, config: Config) -> Plan:
@@ -336,9 +101,9 @@ def plan(product: Product, config: Config) -> Plan:
 
 
 def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
-    variant, size = product.variant(config), _group_size(product, config)
-    view, (warps_m, warps_n) = variant.view, _warps(product, config)
-    direct_width = _direct_width(product, config)
+    variant, size = product.variant(config), product.group_size(config)
+    view, (warps_m, warps_n) = variant.view, product.warps(config)
+    direct_width = product.direct_width(config)
 
     def fitted(mode: LoadMode, tile: int) -> LoadMode:
         # The items cover whole chunks of a power of two of lines.
@@ -380,5 +145,5 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
         },
         wide=view.wide,
         seconds=seconds(product, config),
-        max_registers=tensor_cores.most_registers(size, _resident(product, config)),
+        max_registers=tensor_cores.most_registers(size, product.resident(config)),
     )

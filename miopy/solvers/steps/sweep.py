@@ -92,6 +92,11 @@ class Sweep:
         return self.groups * self.filters
 
     @property
+    def across_channels(self) -> bool:
+        """Whether a vector of neighbours in memory holds consecutive channels."""
+        return self.result_channels > 1 and self.result.channel == 1 and self.source.channel == 1
+
+    @property
     def mean_taps(self) -> float:
         return math.prod(sum(phase.taps for phase in slide.phases) / len(slide.phases) for slide in self.slides)
 

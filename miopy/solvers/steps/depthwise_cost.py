@@ -1,0 +1,65 @@
+"""The cost model of the depthwise kernels."""
+
+import math
+from typing import NamedTuple
+
+from miopy.device import Device
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config
+from miopy.solvers.steps.grid import ceil_div, compute_seconds, memory_bytes, smooth_max, traffic_seconds
+from miopy.solvers.steps.sweep import Sweep
+
+
+def rough_seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Config) -> float:
+    efficiency = 0.25 if sweep.across_channels else 0.1
+    if device.is_cpu:
+        efficiency *= config.width / device.vector_width
+    return compute_seconds(device, problem.flops, efficiency) + traffic_seconds(problem, device)
+
+
+class _Cycles(NamedTuple):
+    """The GPU cost model's coefficients, fitted to timings on an H100."""
+
+    # Issue slots per work-item: a multiply-add, a loaded lane, a load, a scattered load, and the item itself.
+    multiply_add: float = 1.23
+    lane: float = 5.12
+    load: float = 1.88
+    scattered_load: float = 13.6
+    item: float = 4.66
+    # The wait for each source row that is not unrolled, and what a lone warp needs per slot.
+    latency: float = 140.0
+    lone_slot: float = 1.25
+    launch: float = 1320.0
+    byte: float = 0.106
+
+
+_CYCLES = _Cycles()
+
+
+def gpu_seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Config) -> float:
+    cost, across, (depth, height, along_w) = _CYCLES, sweep.across_channels, sweep.slides
+    lanes, run = config.width, 1 if across else config.width
+    # Rows in the padding are skipped.
+    rows = min(height.span(config.item_h), height.source_size) * depth.most_taps * sweep.channels
+    taps = sweep.mean_taps * sweep.channels * min(height.source_size / height.span(1), 1)
+    sums = config.item_h * config.item_w
+    window = along_w.span(config.item_w * run) if config.unrolling else along_w.most_taps * sums * run
+    weights = taps * (1 if config.unrolling == 2 else config.item_h)
+    vector_weights = not across or config.pack
+    slots = (
+        cost.item
+        + sums * lanes * taps * cost.multiply_add
+        + (rows * window + sums) * (cost.load + lanes / run * cost.lane)
+    )
+    slots += weights * (cost.load if vector_weights else lanes * cost.scattered_load)
+    slots += 0 if across else (rows * window + sums * run) * cost.scattered_load * math.sqrt(config.item_w * run) / 8
+    items = sweep.batch * sweep.phases * depth.count * sweep.result_channels * ceil_div(height.count, config.item_h)
+    groups = items * ceil_div(along_w.count, config.item_w * run) * run / lanes / 128
+    registers = 32 + lanes * sums + window * lanes / run * (2 if config.unrolling == 2 else 1)
+    per_unit = math.ceil(groups / device.compute_units)
+    waves = math.ceil(per_unit / min(max(512 // registers, 2), 12))
+    chain = waves * (slots * cost.lone_slot + cost.latency * (1 if config.unrolling == 2 else rows))
+    moved = memory_bytes(problem.bytes_of("x") + problem.bytes_of("y")) * cost.byte / device.compute_units
+    return (
+        (cost.launch + smooth_max(per_unit * slots, chain, moved)) * 256 * device.compute_units / device.nominal_flops
+    )

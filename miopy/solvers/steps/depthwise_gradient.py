@@ -1,0 +1,57 @@
+"""The gradient of depthwise weights, or of a bias (kernels/depthwise_weights.cl)."""
+
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import partials
+from miopy.solvers.steps.depthwise_cost import rough_seconds
+from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
+from miopy.solvers.steps.grid import ceil_div, item_launch
+from miopy.solvers.steps.sweep import Sweep, sweep_of
+
+_ROW_SPLITS = tuple(2**power for power in range(13))
+
+
+def gradient_space(problem: ConvProblem, sweep: Sweep, widths: dict[str, list[int]]) -> Space:
+    depth, height, along_w = sweep.slides
+    choices = {
+        "row_splits": covering(_ROW_SPLITS, sweep.batch * depth.count * height.count),
+        "column_splits": covering((1, 4, 8, 16, 32), along_w.count),
+    }
+    elements = problem.elements_of(problem.result)
+    return Space({**widths, **choices}, lambda config: partials.fit(elements, config.row_splits * config.column_splits))
+
+
+def gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:
+    sweep = sweep_of(problem)
+    depth, height, along_w = sweep.slides
+    across, splits = sweep.across_channels, config.row_splits * config.column_splits
+    epilogue = epilogue_of(problem) if splits == 1 else Epilogue.raw(partials.BUFFER, problem.accumulator)
+    tap_block = ceil_div(along_w.most_taps, ceil_div(along_w.most_taps, 8))
+    items = splits * sweep.result_channels // (config.width if across else 1)
+    items *= depth.most_taps * height.most_taps * ceil_div(along_w.most_taps, tap_block)
+    idle = max(device.compute_units * (1 if device.is_cpu else 512) / items, 1)
+    launch = item_launch(
+        "depthwise_weights",
+        (*problem.operands, *epilogue.buffers),
+        device,
+        items,
+        constants={"WIDTH": config.width, "TAP_BLOCK": tap_block, "ACROSS_CHANNELS": across},
+        sizes=sweep.sizes()
+        | {
+            "ITEMS": items,
+            "ROW_SPLITS": config.row_splits,
+            "COLUMN_SPLITS": config.column_splits,
+            "SPLIT_STRIDE": problem.elements_of(problem.result),
+        },
+        context={
+            "dy_dtype": problem.dtype,
+            "source_dtype": problem.w_dtype if "x" in problem.operands else None,
+            "padding_mode": sweep.padding_mode,
+            "epilogue": epilogue,
+        },
+        wide=sweep.wide,
+        seconds=rough_seconds(problem, sweep, device, config) * idle,
+    )
+    return Plan((launch,)) + (Plan() if splits == 1 else partials.summing_plan(problem, device, splits))
