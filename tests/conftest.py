@@ -1,6 +1,7 @@
 import os
 import tempfile
 import warnings
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -36,6 +37,15 @@ def no_solver_is_left_out():
     """Find passes over a wrong kernel with a warning, which must not pass for success here."""
     with warnings.catch_warnings(action="error", category=miopy.MiopyWarning):
         yield
+
+
+@pytest.fixture(autouse=True)
+def fewer_gpu_kernels_on_pocl(request, handle):
+    """PoCL compiles slowly. It runs all the CPU's kernels, and a fixed third of the cases meant for a GPU."""
+    values = getattr(request.node, "callspec", None)
+    is_for_gpu = "as_hopper" in request.fixturenames or (values and values.params.get("target") == "as_gpu")
+    if is_for_gpu and values and handle.device.driver_family == "PoCL" and zlib.crc32(request.node.name.encode()) % 3:
+        pytest.skip("left out on PoCL to save time; other drivers run it")
 
 
 @pytest.fixture(scope="session")
