@@ -8,7 +8,7 @@ from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import staged_tiles, tensor_cores
-from miopy.solvers.steps.grid import ceil_div, widest
+from miopy.solvers.steps.grid import ceil_div, evened, widest
 from miopy.solvers.steps.staged_tiles import tile_count, tile_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
 
@@ -53,7 +53,7 @@ class DepthwiseToeplitz(Solver):
         (copy_h, copy_w), width = _copied(sweep, config), sweep.slides[2]
         loads = ceil_div(config.images * copy_h * copy_w, 32 * config.warps)
         constants = {"IMAGES": config.images, "COPY_H": copy_h, "COPY_W": copy_w}
-        constants["LOAD_BATCH"] = ceil_div(loads, ceil_div(loads, 16))
+        constants["LOAD_BATCH"] = evened(loads, 16)
         constants["STORE_WIDTH"] = (
             widest(2, width.result_size, tile_of(sweep, config)[1]) if width.result_stride == 1 else 1
         )

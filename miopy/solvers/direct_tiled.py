@@ -10,7 +10,7 @@ from miopy.solvers.base import Solver
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps.epilogue import epilogue_of
-from miopy.solvers.steps.grid import ceil_div, compute_seconds, round_up, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, compute_seconds, evened, round_up, traffic_seconds
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
 
 NO_STAGING, SAME_ITEMS, EXTRA_ITEMS = range(3)
@@ -79,7 +79,7 @@ class DirectTiled(Solver):
         constants = {name.upper(): value for name, value in config.items()} | sweep.filter_constants()
         constants["PITCH"] = _pitch(sweep, config)
         loads = ceil_div(height.span(tile_h) * width.span(tile_w), _group_size(sweep, config))
-        constants["LOAD_BATCH"] = 1 if device.is_cpu else ceil_div(loads, ceil_div(loads, 12))
+        constants["LOAD_BATCH"] = 1 if device.is_cpu else evened(loads, 12)
         constants["ALIGNED_STORES"] = not device.is_cpu and config.width <= 4 and width.result_size % config.width == 0
         constants["ROWS_ADJACENT"] = width.source_stride == 1
         flops = 2 * groups * tile_h * tile_w * config.filter_block * sweep.channels * sweep.mean_taps

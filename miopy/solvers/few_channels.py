@@ -7,7 +7,7 @@ from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import staged_tiles, tensor_cores
-from miopy.solvers.steps.grid import ceil_div, traffic_seconds, widest
+from miopy.solvers.steps.grid import ceil_div, evened, traffic_seconds, widest
 from miopy.solvers.steps.staged_tiles import tile_count, tile_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
 
@@ -72,7 +72,7 @@ class FewChannels(Solver):
             "FILTER_BLOCK": config.filter_block,
             "WARP_M": config.warp_m,
             "STORE_WIDTH": widest(most_width, sweep.filters) if sweep.result.channel == 1 else 1,
-            "LOAD_BATCH": ceil_div(loads, ceil_div(loads, 12)),
+            "LOAD_BATCH": evened(loads, 12),
             "UNROLLING": _steps(sweep) <= 40,
         }
         times = (_compute_seconds(sweep, device, config), traffic_seconds(problem, device))

@@ -9,7 +9,7 @@ from miopy.solvers.base import Solver, Traits
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import staged_tiles, tensor_cores
-from miopy.solvers.steps.grid import ceil_div
+from miopy.solvers.steps.grid import ceil_div, evened
 from miopy.solvers.steps.staged_tiles import tile_count, tile_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
 
@@ -101,7 +101,7 @@ def _walkers(sweep: Sweep, device: Device, config: Config) -> int:
         tile_count(sweep, config),
         max(device.compute_units * config.resident * config.slab // sweep.result_channels, 1),
     )
-    return ceil_div(tiles, ceil_div(tiles, most))
+    return evened(tiles, most)
 
 
 def _seconds(sweep: Sweep, device: Device, config: Config) -> float:

@@ -5,7 +5,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from miopy import dtypes
+from miopy import dtypes, layouts
 from miopy.device import Device
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
@@ -15,7 +15,7 @@ from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import gemm, tensor_cores
 from miopy.solvers.steps.epilogue import epilogue_of
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, round_up, smooth_max, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, evened, round_up, smooth_max, traffic_seconds
 from miopy.solvers.steps.matrix import Axis
 from miopy.solvers.steps.sweep import Phase, Slide, Sweep, sweep_of, why_no_single_sweep
 from miopy.solvers.steps.view import gemm_view
@@ -37,7 +37,11 @@ class ImplicitGemmTma(Solver):
             return f"it needs a Hopper GPU (compute capability 9.0) with driver {_LEAST_DRIVER} or later"
         if reason := why_no_single_sweep(problem):
             return reason
-        if problem.dtype != problem.w_dtype or problem.dtype not in dtypes.HALVES or not problem.layout.endswith("C"):
+        if (
+            problem.dtype != problem.w_dtype
+            or problem.dtype not in dtypes.HALVES
+            or not layouts.is_channels_last(problem.layout)
+        ):
             return "it needs channels last, and both operands in one 16-bit float type"
         sweep = sweep_of(problem)
         if sweep.groups > 1 or sweep.channels % 64 or sweep.filters % 32 or sweep.padding_mode != "zeros":
@@ -131,7 +135,7 @@ def _box(sweep: Sweep, rows: int, eight_wide: bool) -> tuple[int, ...]:
     extents, lengths = _extents(sweep), []
     for slide in sweep.slides:
         most = min(slide.count, rows, _MOST_BOX_CELLS // slide.step)
-        lengths.append({most} | {ceil_div(slide.count, ceil_div(slide.count, length)) for length in range(1, most + 1)})
+        lengths.append({most} | {evened(slide.count, length) for length in range(1, most + 1)})
     lengths[2] = {8} if eight_wide else lengths[2]
     spatial = (box for box in itertools.product(*map(sorted, lengths)) if math.prod(box) <= rows)
     boxes = ((min(rows // math.prod(box), sweep.batch), *box) for box in spatial)

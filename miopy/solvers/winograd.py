@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Launch, Plan, RunTime, Size
 from miopy.problem import ConvProblem
@@ -13,7 +14,8 @@ from miopy.solvers.space import Config, Space, at_most, covering
 from miopy.solvers.steps import gemm, gemm_vector
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
 from miopy.solvers.steps.gathering import Panels, bytes_of
-from miopy.solvers.steps.grid import ceil_div, item_launch, joined, memory_seconds, round_up, widest
+from miopy.solvers.steps.geometry import WIDE_ELEMENTS
+from miopy.solvers.steps.grid import ceil_div, evened, item_launch, joined, memory_seconds, round_up, widest
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
 from miopy.solvers.steps.view import GemmView, gemm_view
 
@@ -57,7 +59,7 @@ class Winograd(Solver):
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
         if problem.w_extents.spatial != (3, 3) or max(*problem.stride, *problem.dilation) > 1:
             return "it needs a 3x3 filter with a stride and a dilation of 1"
-        if problem.accumulator != "float32" or problem.layout == "NCHW4":
+        if problem.accumulator != "float32" or problem.layout == layouts.QUADS:
             return "it computes in float32, on NCHW or NHWC"
         return why_no_single_sweep(problem)
 
@@ -159,7 +161,7 @@ class _Tiling:
     def pitch(self) -> int:
         """The tiles that a chunk has room for."""
         most = max(self.chunk_kib * 1024 // self.tile_bytes // 4, 1) * 4
-        return round_up(ceil_div(self.tiles, ceil_div(self.tiles, most)), 4)
+        return round_up(evened(self.tiles, most), 4)
 
     def view(self, tiles: int, panel: int) -> GemmView:
         """One product per point and group: tiles x channels by filters x channels."""
@@ -198,6 +200,6 @@ class _Tiling:
             constants={"TILE": self.tile, "WIDTH": width, "CHANNELS_LAST": self.channels_last, **constants},
             sizes=sweep.sizes() | chunk | {"PITCH": self.pitch, "POINT_STRIDE": elements // self.points},
             context=sweep.context(self.problem) | context,
-            wide=sweep.wide or elements >= 2**30,
+            wide=sweep.wide or elements >= WIDE_ELEMENTS,
             seconds=memory_seconds(device, moved / (2 if device.is_cpu else 1)) + 1.5e-6,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Launch, RunTime, Size
+from miopy.solvers.steps.geometry import WIDE_ELEMENTS
 from miopy.solvers.steps.grid import item_launch, memory_seconds
 
 
@@ -60,6 +61,6 @@ def copy_launch(shape: Sequence[int], source: StridedView, target: StridedView, 
             "target_dtype": target.dtype,
             "carrier": "float32" if converts_half else source.dtype,
         },
-        wide=max(reach, elements) >= 2**30,
+        wide=max(reach, elements) >= WIDE_ELEMENTS,
         seconds=memory_seconds(device, 16 * elements),
     )

@@ -6,7 +6,14 @@ from typing import NamedTuple
 from miopy.device import Device
 from miopy.problem import ConvProblem
 from miopy.solvers.space import Config
-from miopy.solvers.steps.grid import ceil_div, compute_seconds, memory_bytes, smooth_max, traffic_seconds
+from miopy.solvers.steps.grid import (
+    ceil_div,
+    compute_seconds,
+    gpu_cycle_seconds,
+    memory_bytes,
+    smooth_max,
+    traffic_seconds,
+)
 from miopy.solvers.steps.sweep import Sweep
 
 
@@ -60,6 +67,4 @@ def gpu_seconds(problem: ConvProblem, sweep: Sweep, device: Device, config: Conf
     waves = math.ceil(per_unit / min(max(512 // registers, 2), 12))
     chain = waves * (slots * cost.lone_slot + cost.latency * (1 if config.unrolling == 2 else rows))
     moved = memory_bytes(problem.bytes_of("x") + problem.bytes_of("y")) * cost.byte / device.compute_units
-    return (
-        (cost.launch + smooth_max(per_unit * slots, chain, moved)) * 256 * device.compute_units / device.nominal_flops
-    )
+    return (cost.launch + smooth_max(per_unit * slots, chain, moved)) * gpu_cycle_seconds(device)

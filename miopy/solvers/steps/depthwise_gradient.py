@@ -7,7 +7,7 @@ from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import partials
 from miopy.solvers.steps.depthwise_cost import rough_seconds
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
-from miopy.solvers.steps.grid import ceil_div, item_launch
+from miopy.solvers.steps.grid import ceil_div, evened, item_launch
 from miopy.solvers.steps.sweep import Sweep, sweep_of
 
 _ROW_SPLITS = tuple(2**power for power in range(13))
@@ -28,7 +28,7 @@ def gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:
     depth, height, along_w = sweep.slides
     across, splits = sweep.across_channels, config.row_splits * config.column_splits
     epilogue = epilogue_of(problem) if splits == 1 else Epilogue.raw(partials.BUFFER, problem.accumulator)
-    tap_block = ceil_div(along_w.most_taps, ceil_div(along_w.most_taps, 8))
+    tap_block = evened(along_w.most_taps, 8)
     items = splits * sweep.result_channels // (config.width if across else 1)
     items *= depth.most_taps * height.most_taps * ceil_div(along_w.most_taps, tap_block)
     idle = max(device.compute_units * (1 if device.is_cpu else 512) / items, 1)

@@ -7,7 +7,7 @@ from miopy.device import Device
 from miopy.plan import Launch, values_of
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps.epilogue import Epilogue
-from miopy.solvers.steps.grid import ceil_div, memory_bytes, smooth_max, widest
+from miopy.solvers.steps.grid import ceil_div, gpu_cycle_seconds, memory_bytes, smooth_max, widest
 from miopy.solvers.steps.matrix import divides
 from miopy.solvers.steps.view import GemmView, Operand
 
@@ -111,7 +111,7 @@ def seconds(view: GemmView, device: Device, config: Config) -> float:
     )
     moved = 4 * (view.a.elements + view.b.elements + view.result_elements * config.splits)
     cycles = cost.launch + smooth_max(throughput, chain, memory_bytes(moved) * cost.byte / device.compute_units)
-    return cycles * 256 * device.compute_units / device.nominal_flops
+    return cycles * gpu_cycle_seconds(device)
 
 
 def _most_registers(config: Config) -> int | None:

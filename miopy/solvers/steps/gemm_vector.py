@@ -7,7 +7,7 @@ from miopy.device import Device
 from miopy.plan import Launch
 from miopy.solvers.space import Config, Space, at_most, covering
 from miopy.solvers.steps.epilogue import Epilogue
-from miopy.solvers.steps.grid import ceil_div, round_up
+from miopy.solvers.steps.grid import ceil_div, evened, round_up
 from miopy.solvers.steps.matrix import Axis, Matrix
 from miopy.solvers.steps.view import GemmView
 
@@ -80,7 +80,7 @@ def _panel(config: Config) -> int:
 def _evened(extent: int, most: int, step: int) -> int:
     """A multiple of `step`, near `most`, that cuts the extent into blocks of nearly one size."""
     extent = max(extent, 1)
-    return round_up(ceil_div(extent, ceil_div(extent, round_up(most, step))), step)
+    return round_up(evened(extent, round_up(most, step)), step)
 
 
 def _blocking(view: GemmView, config: Config) -> tuple[int, int, int]:

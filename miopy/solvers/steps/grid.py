@@ -18,6 +18,11 @@ def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 
 
+def evened(count: int, most: int) -> int:
+    """The size, at most `most`, that cuts `count` into the fewest parts, as equal as they can be."""
+    return ceil_div(count, ceil_div(count, most))
+
+
 def widest(most: int, *extents: int) -> int:
     """The largest power of two, up to `most`, that divides every extent."""
     while any(extent % most for extent in extents):
@@ -27,6 +32,11 @@ def widest(most: int, *extents: int) -> int:
 
 def compute_seconds(device: Device, flops: float, efficiency: float) -> float:
     return device.launch_seconds + flops / (device.nominal_flops * efficiency)
+
+
+def gpu_cycle_seconds(device: Device) -> float:
+    """One cycle of a compute unit, taken as the time of 128 multiply-adds."""
+    return 256 * device.compute_units / device.nominal_flops
 
 
 def smooth_max(*values: float) -> float:

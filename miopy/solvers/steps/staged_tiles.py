@@ -9,7 +9,7 @@ from miopy.problem import ConvProblem
 from miopy.solvers.space import Config
 from miopy.solvers.steps import tensor_cores
 from miopy.solvers.steps.epilogue import epilogue_of
-from miopy.solvers.steps.grid import ceil_div
+from miopy.solvers.steps.grid import ceil_div, evened
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
 
 
@@ -24,7 +24,7 @@ def why_not_planar_halves(problem: ConvProblem, device: Device) -> str | None:
 def tile_of(sweep: Sweep, config: Config) -> tuple[int, int]:
     """The config's tile, evened out over the image."""
     _, height, width = (slide.count for slide in sweep.slides)
-    return ceil_div(height, ceil_div(height, config.tile_h)), ceil_div(width, ceil_div(width, config.tile_w))
+    return evened(height, config.tile_h), evened(width, config.tile_w)
 
 
 def tile_count(sweep: Sweep, config: Config) -> int:

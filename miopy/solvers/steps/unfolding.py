@@ -9,7 +9,7 @@ from miopy.plan import Plan
 from miopy.solvers.space import Config, at_most, covering
 from miopy.solvers.steps import gemm
 from miopy.solvers.steps.gathering import Panels, bytes_of, gather_launch
-from miopy.solvers.steps.grid import ceil_div, round_up
+from miopy.solvers.steps.grid import ceil_div, evened, round_up
 from miopy.solvers.steps.matrix import largest
 from miopy.solvers.steps.view import GemmView
 
@@ -79,4 +79,4 @@ def _pixel_bytes(view: GemmView) -> int:
 
 def _pitch(view: GemmView, kib: int) -> int:
     most = max(kib * 1024 // _pixel_bytes(view) // _PIXEL_STEP, 1) * _PIXEL_STEP
-    return round_up(ceil_div(view.pixels, ceil_div(view.pixels, most)), _PIXEL_STEP)
+    return round_up(evened(view.pixels, most), _PIXEL_STEP)
