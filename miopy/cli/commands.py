@@ -12,13 +12,13 @@ from miopy.bench import report
 from miopy.bench.workload import Layer
 from miopy.cli import output
 from miopy.cli.selection import Selection, with_selection
+from miopy.cli.tune import tune
 from miopy.errors import DeviceError
 from miopy.handle import Handle
 from miopy.problem import ConvProblem
 from miopy.runtime import discovery
 from miopy.search.candidates import FindResult
 from miopy.search.finder import Progress
-from miopy.search.strategies import STRATEGIES
 
 app = typer.Typer(
     help="Fast convolutions on any OpenCL device.",
@@ -77,30 +77,7 @@ def find(
     )
 
 
-@app.command()
-@with_selection
-def tune(
-    selection: Selection,
-    budget: Annotated[float, Option(help="Seconds for each problem.")] = 30,
-    strategy: Annotated[str, Option(help=f"One of: {', '.join(STRATEGIES)}.")] = "guided",
-    solver: Annotated[str | None, Option(help="Tune only this solver.")] = None,
-    seed: int = 0,
-    launcher: Launcher = "opencl",
-) -> None:
-    """Search the solvers' configs, and store the best."""
-    _print_rankings(
-        selection,
-        lambda problem, progress: finding.tune(
-            problem,
-            budget,
-            strategy,
-            solver=solver,
-            seed=seed,
-            launcher=launcher,
-            handle=selection.handle,
-            progress=progress,
-        ),
-    )
+app.command()(with_selection(tune))
 
 
 @app.command()
