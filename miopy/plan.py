@@ -1,12 +1,14 @@
 """Plans: what a solver wants run, as data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 # Scratch buffers start on a boundary that every device accepts for a sub-buffer.
 SCRATCH_ALIGNMENT = 4096
+# A kernel is only promised 1 KiB of arguments.
+_MOST_RUN_TIME_PHASES = 16
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class PerPhase:
     """A size that differs between the stride phases of one launch."""
 
     values: tuple[int, ...]
+    # Whether they reach the kernel as an argument, like `RunTime`.
+    run_time: bool = False
 
 
 Size = int | RunTime | PerPhase
@@ -83,18 +87,22 @@ class Plan:
     def packing_each_call(self) -> "Plan":
         return Plan(self.packing + self.launches, {**self.packed, **self.scratch})
 
-    def with_run_time_sizes(self) -> "Plan":
-        """The same plan on kernels that other batch sizes and extents can share."""
+    def with_run_time_sizes(self, only: Container[tuple[str, str]] | None = None) -> "Plan":
+        """The same plan on kernels that other batch sizes and extents can share. `only` holds (kernel, size) names."""
 
-        def generalise(launch: Launch) -> Launch:
-            # Zeros and ones stay: they are what lets a compiler drop an axis or use a vector load.
-            sizes = {
-                name: RunTime(size) if isinstance(size, int) and size not in (0, 1) else size
-                for name, size in launch.sizes.items()
-            }
-            return replace(launch, sizes=sizes)
+        def generalised(kernel: str, name: str, size: Size) -> Size:
+            # Unless named, zeros and ones stay: they are what lets a compiler drop an axis or use a vector load.
+            if size in (0, 1) if only is None else (kernel, name) not in only:
+                return size
+            if isinstance(size, PerPhase):
+                return replace(size, run_time=len(size.values) <= _MOST_RUN_TIME_PHASES)
+            return RunTime(size) if isinstance(size, int) else size
 
-        return replace(self, launches=tuple(map(generalise, self.launches)))
+        launches = (
+            replace(each, sizes={name: generalised(each.kernel, name, size) for name, size in each.sizes.items()})
+            for each in self.launches
+        )
+        return replace(self, launches=tuple(launches))
 
     @property
     def regions(self) -> dict[str, tuple[int, int]]:
