@@ -27,7 +27,7 @@ class Compiler:
     """Programs from memory, else from the store of binaries, else from source."""
 
     def __init__(self, runtime: Runtime, binaries: BinaryStore, stats: Stats) -> None:
-        self.runtime, self._binaries, self._stats = runtime, binaries, stats
+        self.runtime, self.binaries, self._stats = runtime, binaries, stats
         self._programs: OrderedDict[Source, Program] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -45,13 +45,13 @@ class Compiler:
 
     def _load_or_build(self, source: Source) -> Program:
         key = binary_key(source, self.runtime.device)
-        if binary := self._binaries.get(key):
+        if binary := self.binaries.get(key):
             with contextlib.suppress(BuildError):  # A binary that the driver refuses is a miss.
                 return self.runtime.load(source, binary)
         _log.debug("compiling %s", source.kernel)
         program, binary = self.runtime.build(source)
         self._stats.compiles += 1
-        self._binaries.put(key, binary)
+        self.binaries.put(key, binary)
         return program
 
 

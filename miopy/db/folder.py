@@ -25,18 +25,41 @@ class Folder:
         except OSError:
             return None
 
+    def listing(self, name: str) -> list[str]:
+        try:
+            return os.listdir(self.path / name)  # noqa: PTH208  (A Path for each would triple the time.)
+        except OSError:
+            return []
+
+    def matching(self, pattern: str) -> list[str]:
+        with contextlib.suppress(OSError):
+            return [path.relative_to(self.path).as_posix() for path in self.path.glob(pattern)]
+        return []
+
+    def status(self, name: str) -> os.stat_result | None:
+        try:
+            return (self.path / name).stat()
+        except OSError:
+            return None
+
+    def touch(self, name: str) -> None:
+        if not self.read_only:
+            with contextlib.suppress(OSError):
+                os.utime(self.path / name)
+
+    def remove(self, name: str) -> bool:
+        if not self.read_only:
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+                return True
+        return False
+
     def write(self, name: str, content: bytes) -> bool:
         if self.read_only:
             return False
-        target = self.path / name
-        temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_bytes(content)
-            temporary.replace(target)
+            write_whole(self.path / name, content)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
             self._warn_once(error)
             return False
         return True
@@ -52,6 +75,19 @@ class Folder:
                 MiopyWarning,
                 stacklevel=2,
             )
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, wherever the writer is killed."""
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        temporary.replace(target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
 
 
 def default_paths() -> tuple[Path, Path]:

@@ -1,17 +1,26 @@
-"""The records of the find-db and the perf-db, as they stand on disk."""
+"""The records, as they stand on disk and in exports."""
 
 import hashlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, TypeAdapter
 
 from miopy.device import Device
 from miopy.problem import ConvProblem
 
 FORMAT = 1
 
+
+def printable(text: str) -> str:
+    """Words from a record end up on terminals, so they are short and hold no control characters."""
+    return "".join(character if character.isprintable() else " " for character in text[:500])
+
+
+Text = Annotated[str, AfterValidator(printable)]
 SolverName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
+Integer = Annotated[StrictInt, Field(ge=-(2**63), le=2**63)]
+Count = Annotated[StrictInt, Field(ge=0, le=2**63)]
 
 
 class _Model(BaseModel):
@@ -21,40 +30,51 @@ class _Model(BaseModel):
 class DeviceId(_Model):
     """What makes two devices the same for timing."""
 
-    name: str
-    platform: str
-    compute_units: int
-    vector_width: int
-    launcher: str
+    name: Text
+    platform: Text
+    compute_units: Count
+    vector_width: Count
+    launcher: Text
 
     @staticmethod
     def of(device: Device) -> "DeviceId":
         return DeviceId(**{name: getattr(device, name) for name in DeviceId.model_fields})
 
 
-class Timing(_Model):
-    """One solver with one config, verified and timed."""
+class Setting(_Model):
+    """One solver with one config."""
 
     solver: SolverName
-    version: int
-    config: dict[str, StrictInt]
+    version: Integer
+    config: dict[Text, Integer]
+
+
+class Timing(Setting):
+    """A setting, verified and timed."""
+
     time_ms: Annotated[float, Field(ge=0, allow_inf_nan=False)]
-    workspace_bytes: Annotated[int, Field(ge=0)]
+    workspace_bytes: Count
 
 
 class Rejection(_Model):
     """A solver that applies, but was not ranked."""
 
     solver: SolverName
-    version: int
-    reason: str
+    version: Integer
+    reason: Text
+    # Whether it ran and failed, as opposed to being too slow to wait for.
+    failed: bool = False
 
 
 class Record(_Model):
     format: Literal[1] = 1
     problem: ConvProblem
     device: DeviceId
-    driver: str
+    driver: Text
+
+    @classmethod
+    def of(cls, problem: ConvProblem, device: Device, **fields: Any) -> Self:
+        return cls(problem=problem, device=DeviceId.of(device), driver=device.driver, **fields)
 
 
 class FindRecord(Record):
@@ -62,12 +82,18 @@ class FindRecord(Record):
 
     kind: Literal["find"] = "find"
     # Set where the ranking was made under another workspace limit than the default.
-    workspace_limit: int | None = None
+    workspace_limit: Count | None = None
     ranking: tuple[Timing, ...]
     rejected: tuple[Rejection, ...] = ()
     # Whether applicable solvers were left untimed.
     partial: bool
     tuned: bool = False
+    # Lines of other solver versions, or that did not fit their solver. They only seed searches.
+    former: tuple[Timing, ...] = ()
+
+    @property
+    def lines(self) -> tuple[Timing, ...]:
+        return self.ranking
 
 
 class PerfRecord(Record):
@@ -75,7 +101,52 @@ class PerfRecord(Record):
 
     kind: Literal["perf"] = "perf"
     best: Timing
-    trials: Annotated[int, Field(ge=0)]
+    trials: Count
+    former: tuple[Timing, ...] = ()
+
+    @property
+    def lines(self) -> tuple[Timing, ...]:
+        return (self.best,)
+
+
+class ChoiceRecord(Record):
+    """A choice that rests on no timing, and so holds under every driver.
+
+    A pin is the user's. A shared choice names the kernels that served this shape with their sizes at run time.
+    """
+
+    kind: Literal["pin", "shared"]
+    choice: Setting
+
+    @property
+    def lines(self) -> tuple[Setting, ...]:
+        return (self.choice,)
+
+
+AnyRecord = FindRecord | PerfRecord | ChoiceRecord
+KINDS = ("pin", "find", "perf", "shared")
+
+_ANY_RECORD: TypeAdapter[AnyRecord] = TypeAdapter(Annotated[AnyRecord, Field(discriminator="kind")])
+
+
+def parse(fields: Any) -> AnyRecord:
+    """The record that decoded JSON describes; ValueError if it is none."""
+    try:
+        return _ANY_RECORD.validate_python(fields)
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+
+
+def is_newer_format(fields: Any) -> bool:
+    return isinstance(fields, dict) and isinstance(fields.get("format"), int | float) and fields["format"] > FORMAT
+
+
+def decoded(content: bytes | None) -> Any:
+    """A file's JSON, or None if it holds none."""
+    try:
+        return json.loads(content or b"")
+    except (ValueError, RecursionError):
+        return None
 
 
 def digest(value: Any) -> str:

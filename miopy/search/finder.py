@@ -13,11 +13,12 @@ from miopy.db.records import DeviceId, FindRecord, Rejection, Timing
 from miopy.errors import MiopyWarning, NotFoundError
 from miopy.execution import Compiler
 from miopy.problem import ConvProblem
-from miopy.search import candidates
+from miopy.search import candidates, seeds
 from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT, Candidate
 from miopy.search.trial import Trial
 from miopy.solvers import registry
 from miopy.solvers.base import Solver
+from miopy.solvers.space import Config
 from miopy.stats import Stats
 
 # Hybrid mode starts no further candidate after this long, nor one estimated this far behind the best.
@@ -77,6 +78,9 @@ class Finder:
             if stored and candidates.fits(stored.plan, self.device, limit):
                 return replace(stored, advised=True)
         return candidates.within_limit(solver, solver.default_config(problem, self.device), problem, self.device, limit)
+
+    def seeds(self, problem: ConvProblem, solver: Solver) -> list[Config]:
+        return seeds.seeds(self.database, self.device, problem, solver)
 
     def by_estimate(
         self, solvers: Iterable[Solver], problem: ConvProblem, limit: int, tuned: bool = True
