@@ -6,6 +6,7 @@ from typing import Any
 
 from miopy.db.binaries import BinaryStore
 from miopy.db.database import Database
+from miopy.driver_lines.writing import log_command
 from miopy.execution import Compiler, Executable
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
@@ -39,6 +40,7 @@ class Engine:
         self._executables: dict[Hashable, Executable] = {}
 
     def choice(self, problem: ConvProblem, solver: Any, limit: int) -> policy.Choice:
+        log_command(problem)
         check_fits(problem, self.device)
         with self.choosing:
             if solver is None:

@@ -20,6 +20,7 @@ from miopy.db.binaries import BinaryStore
 from miopy.db.database import Database
 from miopy.db.folder import Folder, home_paths
 from miopy.device import Device
+from miopy.driver_lines.writing import logs_commands
 from miopy.engine import Engine, remember
 from miopy.errors import BadParameterError, DeviceError
 from miopy.execution import Compiler
@@ -213,8 +214,9 @@ def checked_limit(given: Any, default: int) -> int:
 
 def _configure_logging() -> None:
     level, logger = os.environ.get("MIOPY_LOG"), logging.getLogger("miopy")
-    if level and not logger.handlers:
-        logger.setLevel(arguments.choice("MIOPY_LOG", level, ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")))
+    if level and not logs_commands() and not logger.handlers:
+        levels = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "commands")
+        logger.setLevel(arguments.choice("MIOPY_LOG", level, levels))
         logger.addHandler(logging.StreamHandler(sys.stderr))
 
 
