@@ -1,4 +1,6 @@
+import json
 import os
+import sys
 import tempfile
 import warnings
 import zlib
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 from support import disguised
 
 import miopy
+from miopy import cli
 
 # Each example compiles kernels, so examples are few, fixed, and not shrunk. More: MIOPY_TEST_EXAMPLES=1000.
 settings.register_profile(
@@ -81,3 +84,18 @@ def target(request, handle):
 def fresh(tmp_path):
     """Makes handles on one empty home."""
     return lambda **settings: miopy.Handle(home=tmp_path / "home", **settings)
+
+
+@pytest.fixture
+def miopy_command(monkeypatch, capsys):
+    """Runs the `miopy` command in this process, and gives what it printed."""
+
+    def run(*words, status=0):
+        monkeypatch.setattr(sys, "argv", ["miopy", *map(str, words)])
+        with pytest.raises(SystemExit) as exited:
+            cli.main()
+        captured = capsys.readouterr()
+        assert exited.value.code == status, captured.err
+        return json.loads(captured.out) if "--json" in words else captured.out + captured.err
+
+    return run

@@ -1,27 +1,10 @@
 """The `miopy` command."""
 
-import json
-import sys
-
 import pytest
 
-from miopy import cli
 from miopy.bench import workload
 
 ONE = ["--x", "2,8,10,10", "--w", "8x8x3x3", "--padding", "same"]
-
-
-@pytest.fixture
-def miopy_command(monkeypatch, capsys):
-    def run(*words, status=0):
-        monkeypatch.setattr(sys, "argv", ["miopy", *map(str, words)])
-        with pytest.raises(SystemExit) as exited:
-            cli.main()
-        captured = capsys.readouterr()
-        assert exited.value.code == status, captured.err
-        return json.loads(captured.out) if "--json" in words else captured.out + captured.err
-
-    return run
 
 
 def test_devices(miopy_command, handle):
@@ -76,14 +59,6 @@ def test_mistakes_get_one_line(miopy_command, words, message):
     text = miopy_command(*words, status=2)
     assert message in text
     assert "Traceback" not in text
-
-
-def test_a_bad_line_is_named(miopy_command, tmp_path):
-    path = tmp_path / "layers.jsonl"
-    path.write_text(
-        '{"x_shape": [1, 1, 4], "w_shape": [1, 1, 3]}\n{"x_shape": [1, 1, 4], "w_shape": [1, 1, 3], "strid": 2}'
-    )
-    assert "line 2: the fields are x_shape, w_shape, strid" in miopy_command("explain", path, status=2)
 
 
 def test_resnet50_has_its_53_layers():

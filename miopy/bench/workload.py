@@ -1,17 +1,19 @@
-"""Workloads: the layers of a network, one JSON object a line, channels first."""
+"""Workloads: the distinct problems of a network, a log or a model, and how often each occurs."""
 
-import json
+import importlib.util
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from miopy import arguments, layouts
+from miopy import arguments, dtypes, layouts
+from miopy.bench import workload_text
 from miopy.errors import BadParameterError
-from miopy.problem import ConvProblem, spatial_rank
+from miopy.problem import ConvProblem
 
 _BUILT_IN = Path(__file__).parent / "workloads"
-_MOST_BYTES = 16 << 20
+_NO_EPILOGUE = {"bias": False, "residual": False, "activation": None}
 
 
 @dataclass(frozen=True)
@@ -24,64 +26,82 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.jsonl"))
 
 
-def load(workload: str, batch: int | None = None, layout: str | None = None, **settings: Any) -> list[Layer]:
-    """A built-in workload or a file, with repeats merged. `settings` override each line's ConvProblem fields."""
+def load(
+    workload: str,
+    batch: int | None = None,
+    layout: str | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
+    note: Callable[[str], None] = lambda text: None,
+    **settings: Any,
+) -> list[Layer]:
+    """A built-in workload, an ONNX model or a text file ("-" for stdin), `adjusted` and with repeats merged.
+
+    `dims` sets a model's symbolic dimensions. `note` is told of what the file says that is passed over.
+    """
     path = _BUILT_IN / f"{workload}.jsonl" if workload in built_in_names() else Path(workload)
+    if workload != "-" and not path.exists():
+        raise BadParameterError(f"{workload} does not exist; give a file, or one of {', '.join(built_in_names())}")
+    if path.suffix.lower() == ".onnx":
+        found, batch = _read_model(path, dims or {}, batch)
+    elif dims:
+        raise BadParameterError(f"--dim sets the symbolic dimensions of an .onnx file, and {workload} is not one")
+    else:
+        found = workload_text.read(None if workload == "-" else path, note)
     counts: Counter[ConvProblem] = Counter()
-    for number, line in enumerate(_text_of(path).splitlines(), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        try:
-            fields = json.loads(line)
-            if not isinstance(fields, dict):
-                raise BadParameterError("it must be a JSON object with x_shape and w_shape")
-            count = arguments.integer("count", fields.pop("count", 1), 1)
-            counts[problem_from(fields | settings, batch, layout)] += count
-        except ValueError as error:
-            raise BadParameterError(f"{workload}, line {number}: {error}") from error
-    if not counts:
-        raise BadParameterError(f"{workload} holds no layers; each line takes a JSON object with x_shape and w_shape")
+    for problem, count in found.items():
+        counts[adjusted(problem, batch, layout, **settings)] += count
     return [Layer(problem, count) for problem, count in counts.items()]
 
 
-def problem_from(fields: dict[str, Any], batch: int | None = None, layout: str | None = None) -> ConvProblem:
-    """The problem that the fields describe, at another batch and rearranged to another layout if those are given.
+def _read_model(path: Path, dims: Mapping[str, int], batch: int | None) -> tuple[Counter[ConvProblem], int | None]:
+    """The model's problems, and the batch if it has yet to be applied."""
+    if importlib.util.find_spec("onnx") is None:
+        raise BadParameterError(f"reading {path} needs the onnx package: pip install onnx")
+    from miopy.onnx import models, nodes
+
+    outline = models.outline_of(path)
+    open_batches = [name for name in models.batch_dims(outline) if name not in dims]
+    if batch is not None and open_batches:
+        # Through the model, since a layer's batch may be a multiple of the input's.
+        dims, batch = {**dims, **dict.fromkeys(open_batches, batch)}, None
+    problems = models.problems_at(outline, dims)
+    if not problems:
+        raise BadParameterError(f"{path} holds no convolutions: no node is one of {', '.join(nodes.OPERATORS)}")
+    return Counter(problems), batch
+
+
+def adjusted(problem: ConvProblem, batch: int | None = None, layout: str | None = None, **settings: Any) -> ConvProblem:
+    """The problem at another batch, rearranged to another layout, and with other fields, as far as those are given.
 
     `layout` is any layout's name, and only says whether channels come first or last.
     """
-    unknown = fields.keys() - ConvProblem.model_fields.keys() - {"kind"}
-    if unknown or not {"x_shape", "w_shape"} <= fields.keys():
-        wanted = ", ".join(ConvProblem.model_fields)
-        raise BadParameterError(f"the fields are {', '.join(fields)}; it needs x_shape and w_shape, and takes {wanted}")
-    problem = ConvProblem(**{name: value for name, value in fields.items() if name != "kind"})
-    x, names = problem.x_extents, (problem.layout, problem.weight_layout)
+    x, rank, names = problem.x_extents, len(problem.stride), (problem.layout, problem.weight_layout)
+    if batch is not None:
+        x = x._replace(outer=arguments.integer("batch", batch, 1))
     if layout is not None:
-        every = [name for rank in (1, 2, 3) for name in layouts.data_layouts(rank)]
-        name, rank = arguments.choice("layout", layout, every), spatial_rank(problem.w_shape)
+        name = arguments.choice("layout", layout, [name for each in (1, 2, 3) for name in layouts.data_layouts(each)])
+        if name == layouts.QUADS and x.channels % 4:
+            raise BadParameterError(f"layout NCHW4 needs channels in multiples of 4, unlike {problem}")
         names = layouts.resolve(
-            name if name == layouts.QUADS else layouts.data_layouts(rank)[layouts.is_channels_last(name)],
-            None,
-            rank,
+            name if name == layouts.QUADS else layouts.data_layouts(rank)[layouts.is_channels_last(name)], None, rank
         )
     return problem.replace(
-        x_shape=layouts.shape_of(
-            x if batch is None else x._replace(outer=arguments.integer("batch", batch, 1)), names[0]
-        ),
+        **_with_consequences(problem, settings),
+        x_shape=layouts.shape_of(x, names[0]),
         w_shape=layouts.shape_of(problem.w_extents, names[1]),
         layout=names[0],
         weight_layout=names[1],
     )
 
 
-def _text_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        known = ", ".join(built_in_names())
-        raise BadParameterError(
-            f"cannot read the workload {path} ({error.strerror}); give a file, or one of {known}"
-        ) from error
-    if len(content) > _MOST_BYTES:
-        raise BadParameterError(f"the workload {path} is larger than the limit of {_MOST_BYTES} bytes")
-    return content.decode(json.detect_encoding(content), errors="replace")
+def _with_consequences(problem: ConvProblem, settings: dict[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if "dtype" in settings:  # Types that merely followed the old one follow the new.
+        changes |= {"w_dtype": None} if problem.w_dtype == problem.dtype else {}
+        changes |= {"out_dtype": None} if problem.out_dtype == dtypes.result_of(problem.dtype, problem.w_dtype) else {}
+    if settings.get("direction", problem.direction) != problem.direction:
+        return changes | _NO_EPILOGUE | {"packed_weights": False} | settings
+    if problem.result in "wb" and "direction" not in settings:  # A training log mixes the directions.
+        return changes | settings | _NO_EPILOGUE | {"packed_weights": False}
+    return changes | settings

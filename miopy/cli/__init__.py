@@ -11,5 +11,5 @@ def main() -> None:
     try:
         app(prog_name="miopy")
     except MiopyError as error:
-        errors.print(f"miopy: {error}", markup=False, soft_wrap=True)
+        errors.print(f"miopy: {error}", markup=False, emoji=False, soft_wrap=True)
         sys.exit(2 if isinstance(error, BadParameterError) else 1)

@@ -10,8 +10,8 @@ from typer import Option
 from miopy import finding
 from miopy.bench import report
 from miopy.bench.workload import Layer
-from miopy.cli import output
-from miopy.cli.selection import Selection, with_selection
+from miopy.cli import conv, output
+from miopy.cli.selection import Json, Launcher, Selection, with_selection
 from miopy.cli.tune import tune
 from miopy.errors import DeviceError
 from miopy.handle import Handle
@@ -27,12 +27,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Launcher = Annotated[str, Option(help="opencl, or cuda for the calls on CUDA tensors.")]
 Ranker = Callable[[ConvProblem, Progress], list[FindResult]]
 
 
 @app.command()
-def devices(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+def devices(as_json: Json = False) -> None:
     """List the OpenCL devices, and whether each can build a kernel. Fails if none can."""
     default, listed = Handle().queue.device, []
     for index, device in enumerate(discovery.devices()):
@@ -107,7 +106,8 @@ def bench(
     layers, handle = selection.layers(), selection.handle
     if selection.packed is None and handle.device.is_cpu:
         layers = [
-            replace(each, problem=each.problem.replace(packed_weights=each.problem.result == "y")) for each in layers
+            replace(each, problem=each.problem.replace(packed_weights=True)) if each.problem.result == "y" else each
+            for each in layers
         ]
     if tune:
         launcher = "cuda" if report.cuda_engine(handle) else "opencl"
@@ -123,6 +123,9 @@ def bench(
         output.print_report(result)
     if not result.is_right:
         raise typer.Exit(1)
+
+
+conv.add_commands(app)
 
 
 def _rank(layers: Sequence[Layer], ranker: Ranker) -> dict[ConvProblem, list[FindResult]]:

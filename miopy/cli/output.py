@@ -14,6 +14,7 @@ from rich.text import Text
 
 from miopy.bench.races import QUEUE
 from miopy.bench.report import Report
+from miopy.bench.single import Run
 from miopy.problem import ConvProblem
 from miopy.search.candidates import FindResult
 from miopy.search.explanation import Explanation
@@ -29,6 +30,10 @@ def _console() -> Console:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_note(text: str) -> None:
+    errors.print(f"miopy: note: {text}", markup=False, emoji=False, soft_wrap=True)
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], notes: Iterable[str] = ()) -> None:
@@ -85,6 +90,22 @@ def print_ranking(problem: ConvProblem, results: Sequence[FindResult]) -> None:
         for each in results
     ]
     print_table(str(problem), ("Solver", ">ms", ">GFLOP/s", ">Workspace", "Config"), rows)
+
+
+def print_run(run: Run, shows_time: bool) -> None:
+    lines = [
+        str(run.problem),
+        f"  Solver: {run.solver} {run.config}".rstrip(),
+        f"  Workspace: {_size(run.workspace_bytes)}",
+    ]
+    if shows_time:
+        speed = _figure(run.problem.flops / max(run.time_ms, 1e-9) / 1e6)
+        lines.append(f"  Time on the device: {_figure(run.time_ms)} ms, {speed} GFLOP/s")
+    if run.wall_ms is not None:
+        lines.append(f"  Wall-clock time: {_figure(run.wall_ms)} ms")
+    if run.fault or run.verified:
+        lines.append(f"  WRONG: {run.fault}" if run.fault else "  Verified against the float64 reference: OK")
+    print(*lines, sep="\n", flush=True)
 
 
 def print_explanation(explanation: Explanation) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +12,18 @@ from typer import Argument, Option
 
 from miopy.bench import workload
 from miopy.bench.workload import Layer
+from miopy.cli import output
+from miopy.driver_lines.writing import line_of
 from miopy.errors import BadParameterError
 from miopy.handle import Handle
+from miopy.problem import ConvProblem
 
 _ONE = "One problem, in place of a workload"
 _ALL = "For every problem"
+
+DeviceName = Annotated[str | None, Option("--device", help="cpu, gpu, an index, or part of a name.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Launcher = Annotated[str, Option(help="opencl, or cuda for the calls on CUDA tensors.")]
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,8 @@ class Selection:
         str | None,
         Argument(
             metavar="[WORKLOAD]",
-            help=f"A file of JSON lines, or one of: {', '.join(workload.built_in_names())}.",
+            help="A log of MIOpenDriver lines, a file of JSON lines, - for either on stdin, an .onnx model, or one of: "
+            f"{', '.join(workload.built_in_names())}.",
         ),
     ] = None
     x: Annotated[
@@ -54,8 +63,15 @@ class Selection:
             rich_help_panel=_ALL,
         ),
     ] = None
-    device: Annotated[str | None, Option(help="cpu, gpu, an index, or part of a name.")] = None
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+    dims: Annotated[
+        list[str] | None,
+        Option("--dim", metavar="NAME=SIZE", help="Sets a symbolic dimension of an ONNX model. It may be repeated."),
+    ] = None
+    only_list: Annotated[
+        bool, Option("--list", help="Only print the distinct problems, one a line: driver lines, or JSON with --json.")
+    ] = False
+    device: DeviceName = None
+    as_json: Json = False
 
     @functools.cached_property
     def handle(self) -> Handle:
@@ -80,12 +96,26 @@ class Selection:
         fields = {name: _numbers(text) for name, text in texts.items() if text is not None}
         fields |= {} if self.groups is None else {"groups": self.groups}
         if self.source is not None and not fields:
-            return workload.load(self.source, self.batch, self.layout, **settings)
-        if self.source is not None or self.x is None or self.w is None:
+            dims = dict(map(_named_size, self.dims or ()))
+            return workload.load(self.source, self.batch, self.layout, dims=dims, note=output.print_note, **settings)
+        if self.source is not None or self.x is None or self.w is None or self.dims:
             raise BadParameterError(
-                "name a workload, such as resnet50, or else one problem: --x 1,64,56,56 --w 64,64,3,3"
+                "name a workload, such as resnet50, model.onnx or a log; or else one problem, such as "
+                "--x 1,64,56,56 --w 64,64,3,3"
             )
-        return [Layer(workload.problem_from(fields | settings, self.batch, self.layout), 1)]
+        return [Layer(workload.adjusted(ConvProblem(**fields), self.batch, self.layout, **settings), 1)]
+
+    def print_list(self) -> None:
+        for layer in self.layers():
+            fields = layer.problem.model_dump(exclude_defaults=True) | {"count": layer.count}
+            print(json.dumps(fields) if self.as_json else line_of(layer.problem))
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not re.fullmatch(r"[0-9]{1,30}", size.strip()):
+        raise BadParameterError(f"--dim is {text!r}; it takes a name and a size, as in --dim batch=8")
+    return name.strip(), int(size)
 
 
 def _numbers(text: str) -> Any:
@@ -101,7 +131,11 @@ def with_selection(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def expanded(**given: Any) -> None:
-        command(Selection(**{name: given.pop(name) for name in shared}), **given)
+        selection = Selection(**{name: given.pop(name) for name in shared})
+        if selection.only_list:
+            selection.print_list()
+        else:
+            command(selection, **given)
 
     parameters = [*shared.values(), *own]
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

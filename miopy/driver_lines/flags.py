@@ -25,7 +25,7 @@ class Flag(NamedTuple):
 
 def _per_axis(stem: str, shorts: str, default: str, meaning: str) -> list[Flag]:
     return [
-        Flag(f"{stem}_{axis}", short.strip(), default, f"The {noun} of {meaning}")
+        Flag(f"{stem}_{axis}", short.strip(), default, f"{meaning}: {noun}")
         for axis, short, noun in zip(AXES, shorts, ("depth", "height", "width"), strict=True)
     ]
 
@@ -35,12 +35,12 @@ MIOPEN = (
     Flag("in_channels", "c", "3", "The input's channels"),
     Flag("out_channels", "k", "32", "The output's channels"),
     Flag("group_count", "g", "1", "Groups"),
-    *_per_axis("in", "!HW", "32", "the input"),
-    *_per_axis("fil", "@yx", "3", "the filter"),
-    *_per_axis("conv_stride", "#uv", "1", "the stride"),
-    *_per_axis("pad", "$pq", "0", "the padding"),
-    *_per_axis("dilation", "^lj", "1", "the dilation"),
-    *_per_axis("trans_output_pad", "%YX", "0", "the output padding, for -m trans"),
+    *_per_axis("in", "!HW", "32", "Input"),
+    *_per_axis("fil", "@yx", "3", "Filter"),
+    *_per_axis("conv_stride", "#uv", "1", "Stride"),
+    *_per_axis("pad", "$pq", "0", "Padding"),
+    *_per_axis("dilation", "^lj", "1", "Dilation"),
+    *_per_axis("trans_output_pad", "%YX", "0", "Output padding of -m trans"),
     Flag("spatial_dim", "_", "2", "1, 2 or 3"),
     Flag("mode", "m", "conv", "conv or trans"),
     Flag("pad_mode", "z", "default", "default, same or valid"),
@@ -48,9 +48,9 @@ MIOPEN = (
     Flag("in_layout", "I", "NCHW", "NCHW, NHWC, their 1D and 3D forms, or NCHW4"),
     Flag("out_layout", "O", "NCHW", "It must agree with the input's"),
     Flag("fil_layout", "f", "NCHW", "As the input's, or a weight layout such as HWIO"),
-    Flag("forw", "F", "0", "0 for all passes, or a sum of 1 forward, 2 data, 4 weights"),
+    Flag("forw", "F", "0", "0 is all, or add 1 forward, 2 data, 4 weights"),
     Flag("math_type", "M", "-1", "0 allows TF32"),
-    Flag("solution", "S", "-1", "-1 finds, 0 chooses without timing, or a solver's name"),
+    Flag("solution", "S", "-1", "-1 finds, 0 times nothing, or a solver's name"),
     Flag("search", "s", "0", "1 tunes first"),
     Flag("iter", "i", "10", "How many runs"),
     Flag("verify", "V", "1", "1 checks the result"),
@@ -59,9 +59,9 @@ MIOPEN = (
 )
 # These say what MIOpen's cannot. Most are ConvProblem's fields.
 OWN = (
-    *_per_axis("pad_after", "   ", "", "the padding after the input, where it differs"),
+    *_per_axis("pad_after", "   ", "", "Padding at the end, where it differs"),
     Flag("padding_mode", "", "zeros", "reflect, replicate, circular or symmetric"),
-    Flag("direction", "", "", "In place of -F: the one direction that all flags apply to"),
+    Flag("direction", "", "", "For -F: one direction, that all flags apply to"),
     Flag("dtype", "", "", "The first array's type, in place of the command's"),
     Flag("w_dtype", "", "", "The second array's type"),
     Flag("out_dtype", "", "", "The result's type"),

@@ -60,8 +60,7 @@ def words_of(text: str) -> list[str]:
 
 def refuse_if_wrapped(line: str) -> None:
     """For the line after a command: flags there were cut off it, and would silently take their defaults."""
-    words = line.split(None, 3)[:3]
-    if len(words) > 1 and (words[0] in BY_SPELLING or (words[1] in BY_SPELLING and words[0].isalnum())):
+    if line.split(None, 1)[0] in BY_SPELLING:
         raise BadParameterError(
             "it looks like the rest of the command before it; join the two, or end that one with a backslash"
         )
