@@ -1,14 +1,17 @@
 """The examples run, and reach what they promise."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import python
+from support import check_solver, make_problem, python
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+OPTIONAL = {"onnx", "ray", "scipy", "torch"}
 
 
 def output_of(example):
@@ -37,10 +40,34 @@ def test_classify():
     assert float(output.split()[-1]) < 1e-3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/architecture.md", "docs/find.md"])
-def test_the_manuals_code_runs(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert blocks
-    finished = python("\n".join(blocks))
+def test_custom_solver_is_ranked():
+    ranked = re.findall(r"^\d+\. (\w+)", output_of("custom_solver.py"), re.MULTILINE)
+    assert {"FilterBlocks", "DirectGeneral"} <= set(ranked)
+
+
+def test_custom_solver_is_right_on_an_awkward_shape(handle):
+    solver = runpy.run_path(ROOT / "examples" / "custom_solver.py")["FilterBlocks"]()
+    problem = make_problem((3, 5, 11, 9), (12, 5, 4, 3), stride=(3, 2), padding=[(2, 1), (0, 3)])
+    assert solver.why_not(problem, handle.device) is None
+    check_solver(handle, problem, solver)
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_in(page)], ids=lambda page: page.name)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    code = python_in(page)
+    for module in set(re.findall(r"^(?:import|from) (?:miopy\.)?(\w+)", code, re.MULTILINE)) & OPTIONAL:
+        pytest.importorskip(module)
+    monkeypatch.chdir(tmp_path)
+    finished = python(code)
     assert finished.returncode == 0, finished.stderr
     assert "Warning" not in finished.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
