@@ -1,9 +1,10 @@
 """The public face of find and tuning."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 from miopy import arguments
+from miopy.driver_lines.writing import log_command
 from miopy.engine import Engine
 from miopy.errors import BadParameterError, NotFoundError
 from miopy.handle import Handle, checked_limit, resolved
@@ -13,7 +14,7 @@ from miopy.search import explanation, policy, tuner
 from miopy.search.candidates import FindResult, check_fits
 from miopy.search.explanation import Explanation
 from miopy.search.finder import Progress, Ranking, no_progress
-from miopy.search.strategies import STRATEGIES
+from miopy.search.settings import Settings
 from miopy.solvers import registry
 
 
@@ -34,6 +35,7 @@ def find(
     """Every applicable solver, verified and timed, fastest first. A stored ranking is reused unless `force`."""
     handle = resolved(handle)
     engine, limit = _engine(problem, handle, launcher), _limit(workspace_limit, handle)
+    log_command(problem)
     with engine.choosing:
         if handle.find_mode != "frozen":
             ranking = engine.finder.rank(problem, limit, force=force, progress=progress)
@@ -49,35 +51,46 @@ def find(
 
 def tune(
     problem: ConvProblem,
-    budget_s: float = 30,
+    budget_s: float | None = 30,
     strategy: str = "guided",
     *,
+    trials: int | None = None,
     solver: str | None = None,
     seed: int = 0,
+    jobs: int | None = None,
+    resume: bool = True,
     workspace_limit: int | None = None,
     launcher: str = "opencl",
     handle: Handle | None = None,
     progress: Progress = no_progress,
 ) -> list[FindResult]:
-    """Searches the configs of the leading solvers, or of one, and stores the best. Returns as `find` does."""
-    handle = resolved(handle)
+    """Searches the configs of the leading solvers, or of one, and stores the best. Returns as `find` does.
+
+    The search ends after `budget_s` seconds or `trials` configs, whichever comes first; None sets no limit. `jobs`
+    processes compile at once. It takes up where earlier runs stopped, unless `resume` is False.
+    """
+    settings = Settings.checked(budget_s, strategy, trials, solver, seed, jobs, resume)
+    tuned = run_tuner(problem, settings, workspace_limit, launcher, resolved(handle), progress)
+    return [FindResult.of(timing) for timing in tuned.ranking.record.ranking]
+
+
+def run_tuner(
+    problem: ConvProblem, settings: Settings, workspace_limit: Any, launcher: str, handle: Handle, progress: Progress
+) -> tuner.Tuned:
     engine, limit = _engine(problem, handle, launcher), _limit(workspace_limit, handle)
+    log_command(problem)
     if handle.find_mode == "frozen":
         raise _frozen("tune")
-    budget: Any = budget_s
-    if isinstance(budget, bool | str) or not hasattr(budget, "__float__") or not 0 <= budget < math.inf:
-        raise BadParameterError(f"budget_s is {budget_s!r}; it must be a number of seconds, 0 or more")
-    walk = STRATEGIES[arguments.choice("strategy", strategy, [*STRATEGIES])]
-    seed = arguments.integer("seed", seed, 0)
-    with engine.choosing:
-        name = None if solver is None else policy.forced(engine.finder, problem, solver, limit).candidate.solver.name
-        try:
-            ranking = tuner.tune(
-                engine.finder, problem, limit, float(budget), walk, solver=name, seed=seed, progress=progress
-            )
-        finally:
-            engine.forget_choices()
-    return _results(ranking, handle)
+    if not callable(progress):
+        raise BadParameterError(f"progress is {progress!r}; it must be a function of a text and a share")
+    try:
+        with engine.choosing:
+            if settings.solver is not None:
+                forced = policy.forced(engine.finder, problem, settings.solver, limit)
+                settings = replace(settings, solver=forced.candidate.solver.name)
+            return tuner.tune(engine.finder, problem, limit, settings, progress)
+    finally:
+        handle._forget_choices()
 
 
 def explain(problem: ConvProblem, *, launcher: str = "opencl", handle: Handle | None = None) -> Explanation:
@@ -88,12 +101,16 @@ def explain(problem: ConvProblem, *, launcher: str = "opencl", handle: Handle | 
     )
 
 
+def engine_of(handle: Handle, launcher: str) -> Engine:
+    environment.refuse_if_forked()
+    on_cuda = arguments.choice("launcher", launcher, ("opencl", "cuda")) == "cuda"
+    return handle._current_cuda_engine() if on_cuda else handle._engine
+
+
 def _engine(problem: Any, handle: Handle, launcher: str = "opencl") -> Engine:
     if not isinstance(problem, ConvProblem):
         raise BadParameterError(f"problem is {problem!r}; it must be a miopy.ConvProblem")
-    environment.refuse_if_forked()
-    on_cuda = arguments.choice("launcher", launcher, ("opencl", "cuda")) == "cuda"
-    engine = handle._current_cuda_engine() if on_cuda else handle._engine
+    engine = engine_of(handle, launcher)
     check_fits(problem, engine.device)
     return engine
 

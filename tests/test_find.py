@@ -108,12 +108,11 @@ def test_search_mode_tunes_first(handles, monkeypatch):
     assert "tuned" in miopy.explain(SMALL, handle=handles()).source
 
 
-@pytest.mark.parametrize("strategy", ["guided", "random", "exhaustive"])
-def test_tune_stores_configs_that_later_calls_use(handles, strategy, tmp_path):
+def test_tune_stores_configs_that_later_calls_use(handles, tmp_path):
     handle = handles()
     miopy.find(SMALL, handle=handle)
     found = handle.stats.benchmarks
-    results = miopy.tune(SMALL, budget_s=1, strategy=strategy, solver="ImplicitGemm", handle=handle)
+    results = miopy.tune(SMALL, trials=3, solver="ImplicitGemm", handle=handle)
     assert handle.stats.benchmarks > found
     (record,) = (json.loads(path.read_text()) for path in tmp_path.glob("perf-db/*/*/ImplicitGemm-*.json"))
     assert record["trials"] > 1

@@ -77,7 +77,7 @@ class CudaRuntime(Runtime):
     """OpenCL compiles; the device's primary context, which PyTorch uses too, runs the PTX."""
 
     def __init__(self, compiler: OpenCLRuntime, index: int, allocate: Allocator) -> None:
-        self._compiler, self.allocate = compiler, allocate
+        self._compiler, self.index, self.allocate = compiler, index, allocate
         device = _checked(driver.cuDeviceGet(index))
         memory = _checked(driver.cuDeviceTotalMem(device))
         self.device = replace(compiler.device, launcher="cuda", max_buffer_bytes=memory, memory_bytes=memory)

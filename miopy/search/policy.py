@@ -8,7 +8,7 @@ from miopy.problem import ConvProblem
 from miopy.search import candidates, tuner
 from miopy.search.candidates import Candidate, FindResult
 from miopy.search.finder import Finder, Ranking
-from miopy.search.strategies import guided
+from miopy.search.settings import Settings
 from miopy.solvers import registry
 
 FIND_MODES = ("fast", "hybrid", "normal", "search", "frozen")
@@ -32,7 +32,7 @@ def choose(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choic
     if mode == "frozen":
         raise frozen_miss(finder, problem)
     if mode == "search":
-        return _recorded(tuner.tune(finder, problem, limit, _SEARCH_MODE_SECONDS, guided))
+        return _recorded(tuner.tune(finder, problem, limit, Settings(_SEARCH_MODE_SECONDS)).ranking)
     return _recorded(finder.rank(problem, limit, quick=mode == "hybrid"))
 
 

@@ -1,109 +1,255 @@
-"""Searches the solvers' config spaces, and keeps each one's best in the perf-db."""
+"""Searches the solvers' config spaces, and keeps each one's best in the perf-db.
 
-import functools
+A run opens with each solver's known config, searches until its budget is spent, and ends with a final among the best.
+"""
+
+import contextlib
 import logging
 import math
-import random
+import statistics
 import time
-from collections.abc import Iterator
+import warnings
+from collections import deque
+from dataclasses import dataclass
 
-from miopy.db.records import DeviceId, PerfRecord, Timing
+from miopy.db.records import PerfRecord, Rejection
+from miopy.errors import MiopyWarning
 from miopy.problem import ConvProblem
-from miopy.search import candidates
-from miopy.search.candidates import Candidate
+from miopy.search import journal
+from miopy.search.contestant import Contestant
 from miopy.search.finder import Finder, Progress, Ranking, no_progress
-from miopy.search.strategies import Search, Strategy
-from miopy.search.trial import Trial
+from miopy.search.journal import Attempt, Journal, Spent
+from miopy.search.settings import Settings
+from miopy.search.strategies import STRATEGIES
+from miopy.search.trial import Outcome
+from miopy.search.workers import pool as workers
+from miopy.search.workers.pool import Entry, OutOfTimeError, Pool
 from miopy.solvers import registry
 from miopy.solvers.space import Config
 
-# A solver this far behind the leader is not tuned, nor is a config estimated this far behind its solver's best.
-_SOLVER_MARGIN = 3.0
-_CONFIG_MARGIN = 10.0
+# A solver is not run if it is estimated both this slow and this far behind the best.
+_HOPELESS_SECONDS, _HOPELESS_MARGIN = 1.0, 4.0
+# A solver's share of the trials falls with this power of its distance from the lead.
+_SHARPNESS = 6
+# The final is for this many configs of each solver, within this margin of the lead.
+_FINALISTS, _FINAL_MARGIN = 3, 1.2
+_FINAL_ROUNDS, _FINAL_SECONDS = 5, 0.5
+_JOURNAL_SECONDS = 1.0
 
 _log = logging.getLogger("miopy")
 
 
-class _Contestant:
-    """One solver's search."""
-
-    def __init__(self, finder: Finder, problem: ConvProblem, timing: Timing, strategy: Strategy, seed: int) -> None:
-        solver, device = registry.solvers()[timing.solver], finder.device
-        self.best, self.spent = timing, 0.0
-
-        @functools.lru_cache(maxsize=1024)
-        def candidate(config: Config) -> Candidate:
-            return candidates.candidate_of(solver, config, problem, device)
-
-        self.candidate = candidate
-        start = Config(timing.config)
-        self.search = Search(
-            solver.space(problem, device),
-            start,
-            lambda config: candidate(config).plan.seconds,
-            random.Random(seed),
-        )
-        self.search.times[start] = timing.time_ms / 1e3
-        self.configs: Iterator[Config] = strategy(self.search)
+@dataclass(frozen=True)
+class Tuned:
+    ranking: Ranking
+    # In order, and with those of earlier runs.
+    attempts: list[Attempt]
 
 
 def tune(
-    finder: Finder,
-    problem: ConvProblem,
-    limit: int,
-    budget_s: float,
-    strategy: Strategy,
-    *,
-    solver: str | None = None,
-    seed: int = 0,
-    progress: Progress = no_progress,
-) -> Ranking:
-    deadline = time.perf_counter() + budget_s
-    record = finder.rank(problem, limit).record
-    contestants = [_Contestant(finder, problem, timing, strategy, seed) for timing in record.ranking]
-    active = [each for each in contestants if solver in (None, each.best.solver)]
-    trial = Trial(problem, finder.compiler, finder.stats)
-    try:
-        while active and (now := time.perf_counter()) < deadline:
-            leader = min(each.best.time_ms for each in active)
-            active = [each for each in active if each.best.time_ms <= _SOLVER_MARGIN * leader]
-            # Time goes to each solver by how near it is to the lead.
-            turn = min(active, key=lambda each: (each.spent + 0.1) * (each.best.time_ms / max(leader, 1e-9)) ** 6)
-            progress(f"{turn.best.solver}, best {leader:.3f} ms", 1 - (deadline - now) / budget_s)
-            if not _try_next(turn, trial, finder, limit):
-                active.remove(turn)
-            turn.spent += time.perf_counter() - now
-    finally:  # An interrupted search keeps what it found.
-        for each in contestants:
-            identity = {
-                "problem": problem,
-                "device": DeviceId.of(finder.device),
-                "driver": finder.device.driver,
-            }
-            finder.database.store(
-                PerfRecord.model_validate(identity | {"best": each.best, "trials": len(each.search.times)})
-            )
-        ranking = finder.save(problem, limit, [each.best for each in contestants], record.rejected, False, tuned=True)
-    return ranking
+    finder: Finder, problem: ConvProblem, limit: int, settings: Settings, progress: Progress = no_progress
+) -> Tuned:
+    with workers.borrowed(finder.compiler, finder.stats, settings.jobs) as pool:
+        run = _Run(finder, pool, problem, limit, settings, progress)
+        run.open()
+        try:
+            run.search()
+            run.hold_final()
+        except BaseException:  # An interrupted search keeps what it found.
+            run.write_journal()
+            if any(each.verified for each in run.contestants):
+                run.store(finished=False)
+            raise
+        run.journal.unfinished = None
+        run.write_journal()
+        return Tuned(run.store(finished=True), run.journal.attempts)
 
 
-def _try_next(contestant: _Contestant, trial: Trial, finder: Finder, limit: int) -> bool:
-    """Measures the strategy's next config. False once there is none."""
-    config, search = next(contestant.configs, None), contestant.search
-    if config is None:
-        return False
-    candidate, incumbent = contestant.candidate(config), contestant.candidate(Config(contestant.best.config))
-    search.times[config] = math.inf
-    hopeless = candidate.plan.seconds > max(_CONFIG_MARGIN * incumbent.plan.seconds, 0.1)
-    if hopeless or not candidates.fits(candidate.plan, finder.device, limit):
-        return True
-    outcome = trial.measure(candidate, contestant.best.time_ms / 1e3)
-    if outcome.fault:
-        _log.warning("%s with %s is left out: %s", candidate.solver.name, config, outcome.fault)
-    search.times[config] = outcome.seconds
-    if outcome.seconds < contestant.best.time_ms / 1e3:
-        # A lucky run must not win: the two meet again, back to back.
-        held, challenged = trial.measure(incumbent).seconds, trial.measure(candidate).seconds
-        if challenged < held:
-            contestant.best = candidate.timing((challenged + outcome.seconds) / 2)
-    return True
+class _Run:
+    def __init__(
+        self, finder: Finder, pool: Pool, problem: ConvProblem, limit: int, settings: Settings, progress: Progress
+    ) -> None:
+        self._finder, self._pool, self._problem, self._limit = finder, pool, problem, limit
+        self._settings, self._progress = settings, progress
+        self._stored = finder.stored(problem, limit)
+        starts = finder.by_estimate(registry.applicable(problem, finder.device), problem, limit)
+        if self._stored:
+            winner = self._stored.winner
+            starts = [winner, *(each for each in starts if each.solver.name != winner.solver.name)]
+        self.contestants = [Contestant(start, problem, finder.device, limit, settings.seed) for start in starts]
+        self._journal_name = journal.file_name(problem, finder.device, limit)
+        self.journal = self._earlier_journal() if settings.resume else Journal()
+        self.journal.solvers |= {each.solver.name: each.fingerprint for each in self.contestants}
+        earlier = self.journal.unfinished
+        self._spent = earlier if earlier and earlier.run == settings.identity else Spent(run=settings.identity)
+        self.journal.unfinished = self._spent
+        self._final_times: dict[tuple[Contestant, Config], float] = {}
+
+    def _earlier_journal(self) -> Journal:
+        earlier = journal.read(self._finder.database.folder, self._journal_name)
+        changed = {
+            each.solver.name for each in self.contestants if earlier.solvers.get(each.solver.name) != each.fingerprint
+        }
+        earlier.attempts = [each for each in earlier.attempts if each.solver not in changed]
+        return earlier
+
+    def write_journal(self) -> None:
+        journal.write(self._finder.database.folder, self._journal_name, self.journal)
+
+    def open(self) -> None:
+        """Times each solver's known config, as find would, and recalls what earlier runs measured."""
+        estimates = {each: each.candidate(each.start).plan.seconds for each in self.contestants}
+        slowest = max(_HOPELESS_MARGIN * min(estimates.values(), default=0), _HOPELESS_SECONDS)
+        hopeless = [
+            each
+            for each, estimate in estimates.items()
+            if slowest < estimate < math.inf and each.solver.name != self._settings.solver
+        ]
+        entries = {each: each.entry(each.start) for each in self.contestants if each not in hopeless}
+        for entry in entries.values():
+            self._pool.submit(entry, first=True)
+        earlier = list(self.journal.attempts)
+        for each in [*entries, *hopeless]:
+            if each in hopeless and self._lead() < math.inf:
+                each.fault = f"not timed: estimated at {estimates[each]:.1f} s"
+                continue
+            self._progress(f"timing {each.solver.name}", 0)
+            outcome = self._pool.measure(self._problem, entries.get(each) or each.entry(each.start), self._lead(), True)
+            self._note(each, each.start, outcome)
+        by_name = {each.solver.name: each for each in self.contestants}
+        for attempt in earlier:
+            if attempt.solver in by_name:
+                seconds = math.inf if attempt.time_ms is None else attempt.time_ms / 1e3
+                by_name[attempt.solver].recall(Config(attempt.config), seconds)
+
+    def search(self) -> None:
+        settings, spent, pool = self._settings, self._spent, self._pool
+        budget = math.inf if settings.budget_s is None else settings.budget_s
+        trials = math.inf if settings.trials is None else settings.trials
+        active = [
+            each for each in self.contestants if each.search.times and settings.solver in (None, each.solver.name)
+        ]
+        written = time.perf_counter()
+        began = written - spent.seconds
+        for each in active:
+            each.follow(STRATEGIES[settings.strategy], self._finder.seeds(self._problem, each.solver))
+            each.deadline = began + budget
+        # A GPU is timed while the next configs compile. A CPU takes turns, compiling one batch and then timing it.
+        window = pool.jobs if pool.device.is_cpu or pool.jobs == 1 else 2 * pool.jobs
+        queued: deque[tuple[Contestant, Entry]] = deque()
+        with contextlib.suppress(OutOfTimeError):
+            while spent.seconds < budget and spent.trials < trials:
+                if not (queued and pool.device.is_cpu):
+                    while len(queued) < min(window, trials - spent.trials) and (proposal := self._propose(active)):
+                        pool.submit(proposal[1])
+                        queued.append(proposal)
+                if not queued:
+                    break
+                each, entry = queued.popleft()
+                doing = f"trial {spent.trials + 1}, {each.solver.name}, best {self._lead() * 1e3:.4g} ms"
+                self._progress(doing, max(spent.seconds / budget, spent.trials / trials))
+                outcome = pool.measure(self._problem, entry, each.best_seconds, deadline=began + budget)
+                each.search.pending.remove(entry.candidate.config)
+                self._note(each, entry.candidate.config, outcome)
+                spent.trials, spent.seconds = spent.trials + 1, time.perf_counter() - began
+                if time.perf_counter() - written > _JOURNAL_SECONDS:
+                    self.write_journal()
+                    written = time.perf_counter()
+        spent.seconds = time.perf_counter() - began
+        pool.cancel()
+
+    def _propose(self, active: list[Contestant]) -> tuple[Contestant, Entry] | None:
+        lead = max(self._lead(), 1e-9)
+
+        def wait(each: Contestant) -> float:
+            # A solver with no working config yet is taken for somewhat behind.
+            behind = 1.5 if each.best_seconds == math.inf else each.best_seconds / lead
+            return (len(each.search.times) + len(each.search.pending)) * behind**_SHARPNESS
+
+        while active:
+            turn = min(active, key=wait)
+            if entry := turn.propose():
+                return turn, entry
+            active.remove(turn)
+        return None
+
+    def hold_final(self) -> None:
+        """A lucky timing must not win, nor an earlier run's go unchecked: the best are timed again, in turns."""
+        self._progress("timing the finalists", 1)
+        while finalists := self._finalists():
+            entries = {(each, config): each.entry(config) for each, config in finalists}
+            for entry in entries.values():
+                self._pool.submit(entry, first=True)
+            times: dict[tuple[Contestant, Config], list[float]] = {finalist: [] for finalist in finalists}
+            end = math.inf
+            for _ in range(_FINAL_ROUNDS):
+                for (each, config), entry in list(entries.items()):
+                    outcome = self._pool.measure(self._problem, entry, first=True)
+                    end = min(end, time.perf_counter() + _FINAL_SECONDS)
+                    times[each, config].append(outcome.seconds)
+                    if outcome.fault:
+                        self._note(each, config, outcome)
+                        del entries[each, config]
+                if time.perf_counter() > end:
+                    break
+            for each, config in entries:
+                self._final_times[each, config] = seconds = statistics.median(times[each, config])
+                self._note(each, config, Outcome(seconds))
+            if len(entries) == len(finalists):
+                return
+            self._final_times.clear()
+
+    def _finalists(self) -> list[tuple[Contestant, Config]]:
+        finalists: list[tuple[Contestant, Config]] = []
+        for each in self.contestants:
+            is_close = each.best_seconds <= _FINAL_MARGIN * self._lead()
+            configs = each.finalists(_FINALISTS if is_close else 1, _FINAL_MARGIN)
+            if not is_close and each.verified.issuperset(configs):
+                continue
+            # The holder always defends, so that tuning again does not trade it for a fluke.
+            configs += [each.start] * (each.start not in configs and each.start in each.verified)
+            finalists += [(each, config) for config in configs]
+        # One that was just timed, and has no rival, needs no final.
+        return [] if len(finalists) == 1 and finalists[0][1] in finalists[0][0].verified else finalists
+
+    def _lead(self) -> float:
+        return min((each.best_seconds for each in self.contestants), default=math.inf)
+
+    def _note(self, contestant: Contestant, config: Config, outcome: Outcome) -> None:
+        name = contestant.solver.name
+        _log.info("%s with %s on %s: %s", name, config, self._problem, outcome)
+        contestant.search.times[config] = outcome.seconds
+        attempt = Attempt(solver=name, config=dict(config))
+        if outcome.fault:
+            attempt.fault = contestant.fault = outcome.fault[:500]
+            contestant.verified.discard(config)
+            _log.warning("%s with %s is left out: %s", name, config, attempt.fault)
+        else:
+            attempt.time_ms = outcome.seconds * 1e3
+            contestant.verified.add(config)
+        attempts = self.journal.attempts
+        known = (place for place, each in enumerate(attempts) if (each.solver, each.config) == (name, attempt.config))
+        place = next(known, len(attempts))
+        attempts[place : place + 1] = [attempt]
+
+    def store(self, finished: bool) -> Ranking:
+        """Only configs that this run verified are stored."""
+        finder, timings, rejected = self._finder, [], []
+        for each in self.contestants:
+            times = {config: seconds for (owner, config), seconds in self._final_times.items() if owner is each}
+            times = times or {config: each.search.times[config] for config in each.verified}
+            if not times:
+                name, version, ran = each.solver.name, each.solver.version, bool(each.search.times)
+                rejected.append(Rejection(solver=name, version=version, reason=each.fault, failed=ran))
+                continue
+            best = min(times, key=times.__getitem__)
+            self._pool.keep(each.entry(best))
+            timings.append(each.candidate(best).timing(times[best]))
+            trials = sum(attempt.solver == each.solver.name for attempt in self.journal.attempts)
+            finder.database.store(PerfRecord.of(self._problem, finder.device, best=timings[-1], trials=trials))
+        tuned = finished or bool(self._stored and self._stored.record.tuned)
+        ranking = finder.save(self._problem, self._limit, timings, rejected, partial=False, tuned=tuned)
+        for line in rejected:
+            if line.failed and finished:
+                warnings.warn(f"{line.solver} is left out for {self._problem}: {line.reason}", MiopyWarning, 2)
+        return ranking

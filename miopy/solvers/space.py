@@ -1,6 +1,7 @@
 """Configs, and the spaces that they are drawn from."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,6 +87,20 @@ class Space:
             if self.allows(config):
                 return config
         return next(iter(self))
+
+
+def size_of(choices: Choices) -> int:
+    """The number of combinations, legal or not."""
+    return math.prod(map(len, choices.values()))
+
+
+def places_of(config: Config, choices: Choices) -> tuple[int, ...]:
+    """Each parameter's place in its list of values."""
+    return tuple(values.index(config[name]) for name, values in choices.items())
+
+
+def config_at(places: Sequence[int], choices: Choices) -> Config:
+    return Config({name: values[place] for (name, values), place in zip(choices.items(), places, strict=True)})
 
 
 def combinations(choices: Choices) -> Iterator[Config]:

@@ -1,0 +1,98 @@
+"""One worker, as its parent sees it."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from typing import Any
+
+import cloudpickle
+
+from miopy.errors import DeviceError
+
+_GREETING = b"miopy worker\n"
+# A new interpreter: a fork would inherit an open driver, and multiprocessing would run the caller's script again.
+# Replies keep the real stdout to themselves, since drivers and kernels print.
+_PROGRAM = f"""
+import os, sys
+replies = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+replies.write({_GREETING!r})
+sys.path[:] = sys.argv[1:]
+from miopy.search.workers.service import serve
+serve(sys.stdin.buffer, replies)
+"""
+
+
+class WorkerLostError(DeviceError):
+    """A worker died, or was killed for taking too long."""
+
+
+class WorkerHungError(WorkerLostError):
+    pass
+
+
+Replies = queue.SimpleQueue[tuple["Worker", Any]]
+
+
+class Worker:
+    """Takes one request at a time. Its reply, which may be an error, arrives on a queue that workers share."""
+
+    def __init__(self, replies: Replies) -> None:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115  (The listener closes it.)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable or "python3", "-c", _PROGRAM, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._output,
+                # NumPy's idle threads spin, which would disturb timings.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                # Ctrl-C is for the parent, or it would pass for a candidate's crash.
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._output.close()
+            raise DeviceError(f"tuning runs candidates in new processes, and cannot start one: {error}") from error
+        threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        assert self._process.stdin is not None
+        # A plug-in's plan may hold objects of classes that only the caller's script defines.
+        request = cloudpickle.dumps((method, arguments))
+        with contextlib.suppress(OSError):  # The listener reports a death.
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+
+    def kill(self) -> None:
+        assert self._process.stdin is not None
+        self._process.kill()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+
+    def wait(self) -> None:
+        # A process that is stuck inside a driver can outlast even a kill.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+
+    def _listen(self, replies: Replies) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe, self._output:
+            with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+                while (line := pipe.readline()) and not line.endswith(_GREETING):
+                    pass
+                while True:
+                    replies.put((self, pickle.load(pipe)))
+            replies.put((self, WorkerLostError(self._cause_of_death())))
+
+    def _cause_of_death(self) -> str:
+        status = self._process.wait()
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        self._output.seek(max(self._output.seek(0, os.SEEK_END) - 300, 0))
+        last_words = " ".join(self._output.read().decode(errors="replace").split())
+        return f"its process died ({cause}){': ' * bool(last_words)}{last_words}"
