@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from miopy import dtypes
+from miopy.arrays import openmp
 from miopy.arrays.host import HostPlace
 from miopy.arrays.place import Array, Arrays, Call, Place, kind_error
 
@@ -26,6 +27,8 @@ class TorchCpuPlace(Place):
         self.engine, self.stream, self._host = host.engine, host.stream, host
 
     def run(self, call: Call, arrays: Arrays, out: Array | None, workspace: Array | None) -> Array:
+        if self.engine.device.is_cpu:
+            openmp.release_idle_threads()
         if isinstance(workspace, torch.Tensor):
             workspace = as_numpy(workspace) if workspace.is_cpu else None
         if out is None:

@@ -1,5 +1,6 @@
-"""miopy behind PyTorch's own signatures, for CPU and CUDA tensors, with autograd."""
+"""miopy behind PyTorch's own signatures and modules, for CPU and CUDA tensors. docs/pytorch.md is its manual."""
 
+from miopy.torch.conversion import convert
 from miopy.torch.functional import (
     conv1d,
     conv2d,
@@ -10,6 +11,7 @@ from miopy.torch.functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from miopy.torch.settings import set_handle
 
 __all__ = [
     "conv1d",
@@ -20,4 +22,6 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "convert",
+    "set_handle",
 ]

@@ -3,60 +3,109 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from miopy import arguments
 from miopy.errors import BadParameterError
-from miopy.problem import spans
-from miopy.torch import operators
+from miopy.torch import gradients, settings
+from miopy.torch.geometry import Geometry, checked_geometry, is_channels_last, per_axis
 
 Steps = int | Sequence[int]
 
-
-def _geometry(
-    rank: int, w_shape: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: Any
-) -> tuple[list[int], list[int], list[int], int]:
-    if len(w_shape) != rank + 2:
-        raise BadParameterError(f"weight has shape {tuple(w_shape)}; a {rank}D convolution needs {rank + 2} axes")
-    steps, gaps = (
-        arguments.per_axis("stride", stride, rank, 1),
-        arguments.per_axis("dilation", dilation, rank, 1),
-    )
-    if not isinstance(padding, str):
-        flat = [cells for pair in arguments.padding_pairs(padding, rank) for cells in pair]
-    elif arguments.choice("padding (if not numbers)", padding, ("same", "valid")) == "valid":
-        flat = [0, 0] * rank
-    elif max(steps) > 1:
-        raise BadParameterError(f"padding is 'same' with stride {steps}; as in PyTorch, it needs a stride of 1")
-    else:
-        flat = [cells for span in spans(tuple(w_shape[2:]), gaps) for cells in ((span - 1) // 2, span // 2)]
-    return list(steps), flat, list(gaps), arguments.integer("groups", groups, 1)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def _check_alike(**tensors: Tensor | None) -> None:
-    (first_name, first), *others = ((name, tensor) for name, tensor in tensors.items() if tensor is not None)
-    if not first.is_floating_point():
-        raise BadParameterError(f"{first_name} is {first.dtype}; it must be float16, bfloat16, float32 or float64")
-    for name, tensor in others:
-        if (tensor.dtype, tensor.device) != (first.dtype, first.device):
+def _operands(**tensors: Tensor | None) -> list[Any]:
+    """The tensors as autocast wants them, checked to be of one type and on one device."""
+    operands: list[Any] = []
+    for name, tensor in tensors.items():
+        if tensor is None and name == "bias":
+            operands.append(None)
+            continue
+        if not isinstance(tensor, Tensor):
+            raise BadParameterError(f"{name} is {type(tensor).__name__}; it must be a torch.Tensor")
+        dtype = settings.autocast_type(tensor)
+        if dtype not in FLOATS and dtype not in _INTEGERS:
+            advice = ". Convolve the real and imaginary parts apart" if dtype.is_complex else ""
             raise BadParameterError(
-                f"{name} is {tensor.dtype} on {tensor.device}; "
-                f"like {first_name} it must be {first.dtype} on {first.device}"
+                f"{name} is {dtype}; it must be float16, bfloat16, float32, float64 or an integer type{advice}"
             )
+        if operands and (dtype, tensor.device) != (operands[0].dtype, operands[0].device):
+            raise BadParameterError(
+                f"{name} is {dtype} on {tensor.device}; "
+                f"like {next(iter(tensors))} it must be {operands[0].dtype} on {operands[0].device}"
+            )
+        # Kernels read the bias as float32, so autocast's rounding of it would only have to be undone.
+        stays = dtype == tensor.dtype or (name == "bias" and tensor.dtype == torch.float32)
+        operands.append(tensor if stays else tensor.to(dtype))
+    return operands
 
 
-def _batched(operator: Any, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    _check_alike(input=input, weight=weight, bias=bias)
-    if input.dim() not in (rank + 1, rank + 2):
+def convolve(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    output_padding: Any = None,
+) -> Tensor:
+    """Any of the six functions. An `output_padding` makes it a transposed one."""
+    x, w, bias = _operands(input=input, weight=weight, bias=bias)
+    if x.dim() not in (rank + 1, rank + 2):
         raise BadParameterError(
-            f"input has shape {tuple(input.shape)}; a {rank}D convolution needs {rank + 1} or {rank + 2} axes"
+            f"input has shape {tuple(x.shape)}; a {rank}D convolution needs {rank + 1} or {rank + 2} axes"
         )
-    result: Tensor = operator(input if input.dim() == rank + 2 else input[None], weight, bias, *rest)
+    x = x if input.dim() == rank + 2 else x[None]
+    geometry = checked_geometry(rank, w.shape, stride, padding, dilation, groups, is_channels_last(x, w))
+    extra = None if output_padding is None else per_axis("output_padding", output_padding, rank, 0)
+    if _has_nothing_to_convolve(x, w, geometry, extra):
+        result = _empty_result(x, w, geometry, extra)
+    elif extra is None:
+        result = gradients.forward(x, w, bias, geometry)
+    elif x.is_floating_point():
+        result = gradients.transpose(x, w, bias, extra, geometry)
+    else:
+        result = _transposed_integers(x, w, bias, extra, geometry)
     return result if input.dim() == rank + 2 else result[0]
 
 
+def _has_nothing_to_convolve(x: Tensor, w: Tensor, geometry: Geometry, extra: list[int] | None) -> bool:
+    """PyTorch takes an input of no channels, and an empty batch of empty images. miopy's calls refuse both."""
+    if x.numel() != 0 or x.shape[1] != (w.shape[1] * geometry.groups if extra is None else w.shape[0]):
+        return False
+    return x.shape[1] == 0 or (x.shape[0] == 0 and 0 in x.shape[2:])
+
+
+def _empty_result(x: Tensor, w: Tensor, geometry: Geometry, extra: list[int] | None) -> Tensor:
+    batch, channels, *sizes = (
+        geometry.forward_shape(x.shape, w.shape) if extra is None else geometry.transposed_shape(x.shape, w.shape, extra)
+    )
+    # Made from the operands, so that they get their gradients of zeros.
+    return (x.sum(dtype=x.dtype) + w.sum(dtype=w.dtype)).repeat(batch, channels if x.shape[1] else 0, *sizes)
+
+
+def _transposed_integers(x: Tensor, w: Tensor, bias: Tensor | None, extra: list[int], geometry: Geometry) -> Tensor:
+    """Integers convolve only forward: so over x with zeros between its cells, and with the filters flipped."""
+    stride, padding, dilation, groups, channels_last = geometry
+    if any(cells >= max(step, gap) for cells, step, gap in zip(extra, stride, dilation, strict=True)):
+        raise BadParameterError(f"output_padding is {tuple(extra)}; it must be below the stride or the dilation")
+    axes = range(len(stride))
+    spread = x.new_zeros(*x.shape[:2], *((x.shape[2 + axis] - 1) * stride[axis] + 1 for axis in axes))
+    spread[(..., *(slice(None, None, step) for step in stride))] = x
+    margins = [(w.shape[2 + axis] - 1) * dilation[axis] - padding[2 * axis] for axis in axes]
+    sides = [margins[axis] + more for axis in reversed(axes) for more in (0, extra[axis])]
+    filters = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip([2 + axis for axis in axes])
+    dense = Geometry([1] * len(stride), [0] * len(padding), dilation, groups, channels_last)
+    return gradients.forward(torch.nn.functional.pad(spread, sides), filters, bias, dense)
+
+
 def _convolution(rank: int) -> Callable[..., Tensor]:
-    def convolve(
+    def function(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
@@ -66,15 +115,14 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         groups: int = 1,
     ) -> Tensor:
         """As the function of the same name in torch.nn.functional."""
-        geometry = _geometry(rank, weight.shape, stride, padding, dilation, groups)
-        return _batched(operators.forward, rank, input, weight, bias, *geometry)
+        return convolve(rank, input, weight, bias, stride, padding, dilation, groups)
 
-    convolve.__name__ = convolve.__qualname__ = f"conv{rank}d"
-    return convolve
+    function.__name__ = function.__qualname__ = f"conv{rank}d"
+    return function
 
 
 def _transposed(rank: int) -> Callable[..., Tensor]:
-    def convolve(
+    def function(
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
@@ -85,16 +133,21 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         dilation: Steps = 1,
     ) -> Tensor:
         """As the function of the same name in torch.nn.functional."""
-        geometry = _geometry(rank, weight.shape, stride, padding, dilation, groups)
-        extra = list(arguments.per_axis("output_padding", output_padding, rank, 0))
-        return _batched(operators.transpose, rank, input, weight, bias, extra, *geometry)
+        if output_padding is None or isinstance(padding, str):
+            raise BadParameterError(f"padding is {padding!r} and output_padding {output_padding!r}; both take integers")
+        return convolve(rank, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
-    convolve.__name__ = convolve.__qualname__ = f"conv_transpose{rank}d"
-    return convolve
+    function.__name__ = function.__qualname__ = f"conv_transpose{rank}d"
+    return function
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))
+
+
+def _sizes(argument: str, given: Any) -> tuple[int, ...]:
+    # A tensor's own shape may be symbolic under torch.compile, and checking it would fix it.
+    return tuple(given) if isinstance(given, torch.Size) else arguments.shape(argument, given)
 
 
 def conv2d_input(
@@ -107,20 +160,14 @@ def conv2d_input(
     groups: int = 1,
 ) -> Tensor:
     """As torch.nn.grad.conv2d_input: the gradient with respect to the input."""
-    _check_alike(grad_output=grad_output, weight=weight)
-    shape, geometry = (
-        arguments.shape("input_size", input_size),
-        _geometry(2, weight.shape, stride, padding, dilation, groups),
-    )
-    result = (
-        operators.backward_data(grad_output, weight, shape, *geometry) if len(shape) == grad_output.dim() == 4 else None
-    )
-    if result is None or result.shape != shape:
+    (dy, w), shape = _operands(grad_output=grad_output, weight=weight), _sizes("input_size", input_size)
+    geometry = checked_geometry(2, w.shape, stride, padding, dilation, groups, is_channels_last(dy, w))
+    if len(shape) != 4 or shape[1] != w.shape[1] * groups or geometry.forward_shape(shape, w.shape) != dy.shape:
         raise BadParameterError(
             f"input_size is {shape}; it must be the 4 sizes of an input whose convolution has "
-            f"grad_output's shape {tuple(grad_output.shape)}"
+            f"grad_output's shape {tuple(dy.shape)}"
         )
-    return result
+    return gradients.backward_data(dy, w, shape, geometry)
 
 
 def conv2d_weight(
@@ -133,9 +180,6 @@ def conv2d_weight(
     groups: int = 1,
 ) -> Tensor:
     """As torch.nn.grad.conv2d_weight: the gradient with respect to the weights."""
-    _check_alike(input=input, grad_output=grad_output)
-    shape = arguments.shape("weight_size", weight_size)
-    result: Tensor = operators.backward_weights(
-        grad_output, input, list(shape), *_geometry(2, shape, stride, padding, dilation, groups)
-    )
-    return result
+    (x, dy), shape = _operands(input=input, grad_output=grad_output), _sizes("weight_size", weight_size)
+    geometry = checked_geometry(2, shape, stride, padding, dilation, groups, is_channels_last(x, dy))
+    return gradients.backward_weights(dy, x, shape, geometry)

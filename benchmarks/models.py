@@ -1,0 +1,157 @@
+"""Whole models: stock PyTorch beside the same model after miopy.torch.convert, for inference and a training step.
+
+Both sides have the same weights and input, take turns, and must agree. A ratio is PyTorch's time over miopy's.
+"""
+
+import argparse
+import copy
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from networks import CLASSES, NETWORKS
+from torch import Tensor, nn
+
+import miopy
+import miopy.torch
+
+FORMATS = {"channels_first": torch.contiguous_format, "channels_last": torch.channels_last}
+TASKS = ("inference", "training")
+WARM_UP_CALLS = 4
+TURN_SECONDS = 0.05
+# Long enough for the other side's idle threads to stop spinning.
+PAUSE_SECONDS = 0.03
+
+Step = Callable[[], Tensor]
+
+
+def network(name: str, x: Tensor) -> nn.Module:
+    """With random weights, and batch norms that fit them, so that values keep a real network's size."""
+    with torch.device(x.device):
+        model = NETWORKS[name]()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+            # Without a shift, a deep random network would amplify every rounding beyond what a check can allow.
+            nn.init.uniform_(module.bias, 1, 2)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True):
+        model(x[:8])
+    return model
+
+
+def inference(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Step:
+    model, x = model.eval().to(dtype), x.to(dtype)
+    return torch.no_grad()(lambda: model(x))
+
+
+def training(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Step:
+    """Forward, backward and SGD, under autocast for a 16-bit type. It gives the first layer's gradient."""
+    labels = torch.arange(len(x), device=x.device) % CLASSES
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    first = next(model.parameters())
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            loss = nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        return first.grad
+
+    return step
+
+
+def graphed(step: Step) -> Step:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+    result.fill_(torch.nan)
+    return lambda: (graph.replay(), result)[1]
+
+
+def turn(step: Step, wait: Callable[[], None]) -> float:
+    """Seconds per call, over calls that follow each other with no wait between them."""
+    time.sleep(PAUSE_SECONDS)
+    started = time.perf_counter()
+    step()
+    wait()
+    first = time.perf_counter() - started
+    if first > 2 * TURN_SECONDS:
+        return first
+    calls, started = int(TURN_SECONDS / first) + 1, time.perf_counter()
+    for _ in range(calls):
+        step()
+    wait()
+    return (time.perf_counter() - started) / calls
+
+
+def race(steps: list[Step], rounds: int, wait: Callable[[], None]) -> str:
+    samples = [[turn(step, wait) for step in steps] for _ in range(rounds)]
+    theirs, ours = map(statistics.median, zip(*samples, strict=True))
+    return f"{theirs * 1e3:.4g} | {ours * 1e3:.4g} | {theirs / ours:.2f}"
+
+
+def errors(results: list[Tensor], exact: Tensor) -> list[float]:
+    return [float((result.float() - exact).norm() / exact.norm()) for result in results]
+
+
+def row(name: str, task: str, memory_format: str, options: argparse.Namespace) -> bool:
+    """Prints one line of the table. False if miopy strays further from plain float32 than PyTorch's own error allows."""
+    torch.manual_seed(0)
+    dtype, on_cuda = getattr(torch, options.dtype), options.device == "cuda"
+    x = torch.randn(options.batch, 3, 224, 224, device=options.device)
+    model = network(name, x).to(memory_format=FORMATS[memory_format])
+    x = x.contiguous(memory_format=FORMATS[memory_format])
+    make = {"inference": inference, "training": training}[task]
+
+    def first_result(step: Step) -> Tensor:
+        torch.manual_seed(1)  # For dropout.
+        return step().clone()
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = first_result(make(copy.deepcopy(model), x, torch.float32))
+    steps = [make(copy.deepcopy(model), x, dtype), make(miopy.torch.convert(model), x, dtype)]
+    theirs, ours = errors([first_result(step) for step in steps], exact)
+    allowed = max(3 * theirs, 1e-4 if task == "inference" else 2e-2)
+    for step in steps * (WARM_UP_CALLS - 1):
+        step()
+    wait = torch.cuda.synchronize if on_cuda else lambda: None
+    cells = [name, task, memory_format, race(steps, options.rounds, wait)]
+    if on_cuda:
+        replays = [graphed(step) for step in steps]
+        cells.append(race(replays, options.rounds, wait))
+        if task == "inference":
+            ours = max(ours, *errors([replays[1]()], exact), key=lambda error: (error != error, error))
+    print(f"| {' | '.join(cells)} | {theirs:.0e} | {ours:.0e}{'' if ours <= allowed else ' WRONG'} |", flush=True)
+    return ours <= allowed
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--models", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args(arguments)
+
+    torch.backends.cudnn.benchmark = True
+    on_cuda, handle = options.device == "cuda", miopy.default_handle()
+    where = torch.cuda.get_device_name() if on_cuda else f"{handle.device.name} ({handle.device.driver_family})"
+    print(f"{where}, PyTorch {torch.__version__}, {options.dtype}, batch {options.batch}, {handle.find_mode} mode\n")
+    times = ["PyTorch ms", "miopy ms", "Ratio"] + ["Graphed: PyTorch ms", "miopy ms", "Ratio"] * on_cuda
+    columns = ["Model", "Task", "Format", *times, "PyTorch's error", "miopy's"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    rows = itertools.product(options.tasks, options.models, options.formats)
+    agreed = [row(name, task, memory_format, options) for task, name, memory_format in rows]
+    if not all(agreed):
+        sys.exit("The results disagree.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""ResNet-50, MobileNetV2 and ConvNeXt-T in plain torch.nn, with the layers and sizes of torchvision's."""
+
+import torch
+from torch import Tensor, nn
+
+CLASSES = 1000
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(channels, width, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = nn.Conv2d(width, 4 * width, 1, bias=False), nn.BatchNorm2d(4 * width)
+        projection = nn.Sequential(nn.Conv2d(channels, 4 * width, 1, stride, bias=False), nn.BatchNorm2d(4 * width))
+        self.downsample = nn.Identity() if channels == 4 * width else projection
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn1(self.conv1(x)).relu_()
+        y = self.bn2(self.conv2(y)).relu_()
+        y = self.bn3(self.conv3(y))
+        y += self.downsample(x)
+        return y.relu_()
+
+
+class ResNet50(nn.Module):
+    """Its names are those of the published weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+        channels = 64
+        for stage, (width, depth) in enumerate([(64, 3), (128, 4), (256, 6), (512, 3)], start=1):
+            first = Bottleneck(channels, width, min(stage, 2))
+            channels = 4 * width
+            rest = (Bottleneck(channels, width, 1) for _ in range(depth - 1))
+            self.add_module(f"layer{stage}", nn.Sequential(first, *rest))
+        self.pool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(channels, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
+        return self.fc(self.pool(self.layer4(self.layer3(self.layer2(self.layer1(x))))).flatten(1))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        y = x
+        for layer in self:
+            y = layer(y)
+        return x + y
+
+
+def mobilenet_v2() -> nn.Module:
+    def normed(channels: int, filters: int, size: int = 1, stride: int = 1, groups: int = 1) -> list[nn.Module]:
+        convolution = nn.Conv2d(channels, filters, size, stride, size // 2, groups=groups, bias=False)
+        return [convolution, nn.BatchNorm2d(filters), nn.ReLU6(inplace=True)]
+
+    layers, channels = normed(3, 32, 3, 2), 32
+    for filters, depth, stride in [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]:
+        for block in range(depth):
+            hidden = channels if filters == 16 else 6 * channels
+            parts = normed(channels, hidden) if hidden > channels else []
+            parts += normed(hidden, hidden, 3, 1 if block else stride, hidden) + normed(hidden, filters)[:2]
+            layers.append((Residual if block else nn.Sequential)(*parts))
+            channels = filters
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(1280, CLASSES))
+    return nn.Sequential(*layers, *normed(channels, 1280), *head)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class ConvNextBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        # A trained network's scale; the 1e-6 that training starts from would hide any error in the block.
+        self.scale = nn.Parameter(torch.full((width, 1, 1), 0.3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.scale * self.mix(self.depthwise(x).movedim(1, -1)).movedim(-1, 1)
+        y += x
+        return y
+
+
+def convnext_tiny() -> nn.Module:
+    layers: list[nn.Module] = [nn.Conv2d(3, 96, 4, 4), ChannelNorm(96)]
+    for width, depth in [(96, 3), (192, 3), (384, 9), (768, 3)]:
+        if width > 96:
+            layers += [ChannelNorm(width // 2), nn.Conv2d(width // 2, width, 2, 2)]
+        layers += [ConvNextBlock(width) for _ in range(depth)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768), nn.Linear(768, CLASSES))
+
+
+NETWORKS = {"resnet50": ResNet50, "mobilenet_v2": mobilenet_v2, "convnext_tiny": convnext_tiny}

@@ -1,0 +1,45 @@
+"""What a call takes from its surroundings: the handle, and PyTorch's switches."""
+
+import torch
+from torch import Tensor
+
+from miopy.handle import Handle, resolved
+
+_handle: Handle | None = None
+# PyTorch 2.9 gave each kind of operator its own precision. Once one is set, reading the older switch is an error.
+_HAS_PRECISIONS = hasattr(torch.backends.cudnn, "conv")
+
+
+def set_handle(handle: Handle | None) -> None:
+    """Runs all of miopy.torch under this handle, in every thread. None goes back to the default handle.
+
+    CPU tensors are sent to the handle's device, and their results come back. CUDA tensors stay on theirs.
+    """
+    global _handle
+    _handle = None if handle is None else resolved(handle)
+
+
+def current(dtype: torch.dtype, is_cuda: bool) -> tuple[str, bool, Handle | None]:
+    """The keywords `math`, `deterministic` and `handle` for operands of this kind."""
+    math = "tf32" if is_cuda and dtype == torch.float32 and _allows_tf32() else "default"
+    return math, torch.are_deterministic_algorithms_enabled() or bool(torch.backends.cudnn.deterministic), _handle
+
+
+def autocast_type(tensor: Tensor) -> torch.dtype:
+    """The type in which a convolution reads this operand."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    if tensor.is_meta or not torch.is_autocast_enabled(device):
+        return tensor.dtype
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_eligible else tensor.dtype
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def _allows_tf32() -> bool:
+    if _HAS_PRECISIONS:
+        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+    return bool(torch.backends.cudnn.allow_tf32)
