@@ -99,7 +99,7 @@ def errors(results: list[Tensor], exact: Tensor) -> list[float]:
 
 
 def row(name: str, task: str, memory_format: str, options: argparse.Namespace) -> bool:
-    """Prints one line of the table. False if miopy strays further from plain float32 than PyTorch's own error allows."""
+    """Prints one line of the table. False if miopy strays much further from plain float32 than PyTorch does."""
     torch.manual_seed(0)
     dtype, on_cuda = getattr(torch, options.dtype), options.device == "cuda"
     x = torch.randn(options.batch, 3, 224, 224, device=options.device)

@@ -56,7 +56,15 @@ def mobilenet_v2() -> nn.Module:
         return [convolution, nn.BatchNorm2d(filters), nn.ReLU6(inplace=True)]
 
     layers, channels = normed(3, 32, 3, 2), 32
-    for filters, depth, stride in [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]:
+    for filters, depth, stride in [
+        (16, 1, 1),
+        (24, 2, 2),
+        (32, 3, 2),
+        (64, 4, 2),
+        (96, 3, 1),
+        (160, 3, 2),
+        (320, 1, 1),
+    ]:
         for block in range(depth):
             hidden = channels if filters == 16 else 6 * channels
             parts = normed(channels, hidden) if hidden > channels else []
@@ -76,7 +84,9 @@ class ConvNextBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
-        self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mix = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
         # A trained network's scale; the 1e-6 that training starts from would hide any error in the block.
         self.scale = nn.Parameter(torch.full((width, 1, 1), 0.3))
 

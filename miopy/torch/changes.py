@@ -28,7 +28,7 @@ def state_of(tensor: Tensor) -> object:
     if period is None or (period.is_marked and not torch._C._is_cow_tensor(tensor)):  # type: ignore[attr-defined]
         period = _periods[storage] = _Period(_mark(tensor))
     version = None if tensor.is_inference() else tensor._version
-    if not period.is_marked and (version is None or (tensor.is_cpu and tensor.is_shared())):
+    if not period.is_marked and (version is None or (tensor.is_cpu and storage.is_shared())):
         return object()
     return period, version, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 

@@ -42,7 +42,8 @@ def convert(model: Model, *, fuse: bool = True) -> Model:
             module.__class__ = type(module).__bases__[0]
     if fuse:
         for module in _blocks_that_fuse(modules):
-            module.__class__ = _block_class(type(module))
+            own: type = type(module)
+            module.__class__ = _block_class(own)
     return model
 
 
@@ -51,7 +52,7 @@ def _is_quantised(module: nn.Module) -> bool:
 
 
 def _convert_layer(module: nn.Module) -> None:
-    own = type(module)
+    own: type = type(module)
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and removing the parametrization goes back to that class's first base.
         module.__class__ = type(own.__name__, (_layer_class(own.__bases__[0]),), dict(vars(own)))
@@ -82,14 +83,14 @@ def _block_class(original: type[nn.Module]) -> type[nn.Module]:
 
 
 def _subclass(original: type[nn.Module], bases: tuple[type, ...], members: dict[str, Any]) -> type[nn.Module]:
-    def reduce(self: nn.Module, protocol: int) -> Any:
+    def reduce(self: Any, protocol: int) -> Any:
         return restore, (original,), self.__getstate__()
 
     metaclass: Callable[..., type[nn.Module]] = type(original)
     return metaclass(original.__name__, bases, members | {"__reduce_ex__": reduce, "__module__": __name__})
 
 
-def restore(original: type[nn.Module]) -> nn.Module:
+def restore(original: type) -> nn.Module:
     """A blank module of the converted class. Pickles name this function, since that class has no name to import."""
     converted = _layer_class(original) if issubclass(original, tuple(layers.REPLACEMENTS)) else _block_class(original)
     return converted.__new__(converted)

@@ -1,5 +1,6 @@
 """The signatures of torch.nn.functional and torch.nn.grad, on miopy's operators."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,6 +56,7 @@ def convolve(
     output_padding: Any = None,
 ) -> Tensor:
     """Any of the six functions. An `output_padding` makes it a transposed one."""
+    rank = operator.index(rank)  # torch.compile(dynamic=True) would make it a symbol.
     x, w, bias = _operands(input=input, weight=weight, bias=bias)
     if x.dim() not in (rank + 1, rank + 2):
         raise BadParameterError(
@@ -83,7 +85,9 @@ def _has_nothing_to_convolve(x: Tensor, w: Tensor, geometry: Geometry, extra: li
 
 def _empty_result(x: Tensor, w: Tensor, geometry: Geometry, extra: list[int] | None) -> Tensor:
     batch, channels, *sizes = (
-        geometry.forward_shape(x.shape, w.shape) if extra is None else geometry.transposed_shape(x.shape, w.shape, extra)
+        geometry.forward_shape(x.shape, w.shape)
+        if extra is None
+        else geometry.transposed_shape(x.shape, w.shape, extra)
     )
     # Made from the operands, so that they get their gradients of zeros.
     return (x.sum(dtype=x.dtype) + w.sum(dtype=w.dtype)).repeat(batch, channels if x.shape[1] else 0, *sizes)
@@ -96,10 +100,10 @@ def _transposed_integers(x: Tensor, w: Tensor, bias: Tensor | None, extra: list[
         raise BadParameterError(f"output_padding is {tuple(extra)}; it must be below the stride or the dilation")
     axes = range(len(stride))
     spread = x.new_zeros(*x.shape[:2], *((x.shape[2 + axis] - 1) * stride[axis] + 1 for axis in axes))
-    spread[(..., *(slice(None, None, step) for step in stride))] = x
+    spread[tuple(slice(None, None, step) for step in (1, 1, *stride))] = x
     margins = [(w.shape[2 + axis] - 1) * dilation[axis] - padding[2 * axis] for axis in axes]
     sides = [margins[axis] + more for axis in reversed(axes) for more in (0, extra[axis])]
-    filters = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip([2 + axis for axis in axes])
+    filters = torch.unflatten(w, 0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip([2 + axis for axis in axes])
     dense = Geometry([1] * len(stride), [0] * len(padding), dilation, groups, channels_last)
     return gradients.forward(torch.nn.functional.pad(spread, sides), filters, bias, dense)
 

@@ -149,7 +149,9 @@ class _Rewriter:
         reader, step = self._reader(node), self._steps[node]
         if reader is None or reader.args[:1] != (node,):
             return
-        if _name_of(reader) == "prelu" and (slopes := self._slot(_arguments(reader, ("input", "weight")).get("weight"))):
+        if _name_of(reader) == "prelu" and (
+            slopes := self._slot(_arguments(reader, ("input", "weight")).get("weight"))
+        ):
             step.epilogue = replace(step.epilogue, slopes=slopes)
         elif activation := _activation_of(reader):
             step.epilogue = replace(step.epilogue, activation=activation)

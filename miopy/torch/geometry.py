@@ -33,7 +33,9 @@ class Geometry(NamedTuple):
         """On each axis, how far the filter can move over the padded input."""
         covered = spans(tuple(w_shape[2:]), tuple(self.dilation))
         padding = self.padding
-        return [size + padding[2 * axis] + padding[2 * axis + 1] - covered[axis] for axis, size in enumerate(x_shape[2:])]
+        return [
+            size + padding[2 * axis] + padding[2 * axis + 1] - covered[axis] for axis, size in enumerate(x_shape[2:])
+        ]
 
     def forward_shape(self, x_shape: Sequence[int], w_shape: Sequence[int]) -> tuple[int, ...]:
         free = self.free_cells(x_shape, w_shape)
@@ -65,7 +67,7 @@ def checked_geometry(
 
 def per_axis(argument: str, given: Any, rank: int, least: int) -> list[int]:
     # A module's tuples are checked on every call, so they get a short cut.
-    if type(given) is tuple and len(given) == rank and all([type(each) is int and each >= least for each in given]):
+    if type(given) is tuple and len(given) == rank and all(type(each) is int and each >= least for each in given):
         return list(given)
     return list(arguments.per_axis(argument, given, rank, least))
 

@@ -121,7 +121,9 @@ def _can_fold(layer: Any, dtype: torch.dtype, epilogue: Epilogue, tensors: list[
 class _Pack:
     """A layer's folded weights in one type and layout, as they were at `state`."""
 
-    def __init__(self, layer: Any, key: Any, epilogue: Epilogue, tensors: list[Any], state: object, streak: int) -> None:
+    def __init__(
+        self, layer: Any, key: Any, epilogue: Epilogue, tensors: list[Any], state: object, streak: int
+    ) -> None:
         _, dtype, last, output_padding, (math, deterministic, handle) = key
         self.state, self.streak, self.is_packed = state, streak, streak < _RESTLESS_CALLS
         self._geometry, self._w_shape = _geometry_of(layer, tensors[0].shape, last), tensors[0].shape
@@ -132,7 +134,7 @@ class _Pack:
             weight, bias = _folded(layer, epilogue.eps, *tensors[:-1])
             weight = as_laid_out(weight, last).to(dtype, memory_format=torch.contiguous_format).contiguous()
         slopes = tensors[-1]
-        options = self._geometry.keywords() | {
+        options: dict[str, Any] = self._geometry.keywords() | {
             "activation": epilogue.activation if slopes is None else Activation("prelu", slope=slopes.detach().clone()),
             "padding_mode": layer.padding_mode,
             "math": math,
@@ -160,11 +162,15 @@ class _Pack:
 
 
 def _geometry_of(layer: Any, w_shape: torch.Size, last: bool) -> Geometry:
-    geometry = checked_geometry(layer._miopy_rank, w_shape, layer.stride, layer.padding, layer.dilation, layer.groups, last)
+    geometry = checked_geometry(
+        layer._miopy_rank, w_shape, layer.stride, layer.padding, layer.dilation, layer.groups, last
+    )
     if layer.padding_mode == "zeros":
         return geometry
     sides = layer._reversed_padding_repeated_twice
-    return geometry._replace(padding=[sides[2 * axis + side] for axis in reversed(range(layer._miopy_rank)) for side in (0, 1)])
+    return geometry._replace(
+        padding=[sides[2 * axis + side] for axis in reversed(range(layer._miopy_rank)) for side in (0, 1)]
+    )
 
 
 def _folded(layer: Any, eps: float, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -178,5 +184,6 @@ def _folded(layer: Any, eps: float, *tensors: Tensor | None) -> tuple[Tensor, Te
     bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
     cells = [1] * layer._miopy_rank
     if layer.transposed:
-        return (weight.unflatten(0, (layer.groups, -1)) * scale.view(layer.groups, 1, -1, *cells)).flatten(0, 1), bias
+        by_group = torch.unflatten(weight, 0, (layer.groups, -1))
+        return (by_group * scale.view(layer.groups, 1, -1, *cells)).flatten(0, 1), bias
     return weight * scale.view(-1, 1, *cells), bias

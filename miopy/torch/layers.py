@@ -63,7 +63,9 @@ class Transposed(Layer):
         result = self._inferred(input, weight, bias, extra)
         if result is not None:
             return result
-        return convolve(self._miopy_rank, input, weight, bias, self.stride, self.padding, self.dilation, self.groups, extra)
+        return convolve(
+            self._miopy_rank, input, weight, bias, self.stride, self.padding, self.dilation, self.groups, extra
+        )
 
 
 class Conv1d(Forward, nn.Conv1d):

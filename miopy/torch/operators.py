@@ -96,7 +96,7 @@ def _mapped(operator: Callable[..., Tensor], info: Any, axes: Sequence[Any], *gi
     """The rule for torch.vmap: a mapped input joins the batch, and anything else takes a call per item."""
     mapped = {place: given[place].movedim(axis, 0) for place, axis in enumerate(axes) if isinstance(axis, int)}
     if list(mapped) == [0] and operator is not backward_weights:
-        return operator(mapped[0].flatten(0, 1), *given[1:]).unflatten(0, mapped[0].shape[:2]), 0
+        return torch.unflatten(operator(mapped[0].flatten(0, 1), *given[1:]), 0, mapped[0].shape[:2]), 0
     items = (
         [mapped[place][item] if place in mapped else each for place, each in enumerate(given)]
         for item in range(info.batch_size)

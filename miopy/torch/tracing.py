@@ -52,10 +52,10 @@ class Conditions:
     def hold(self, module: nn.Module) -> bool:
         attributes = module.__dict__
         return (
-            all([attributes.get(name, _ABSENT) is value for name, value in self.own.items()])
-            and all([mapping.get(name, _ABSENT) is value for mapping, name, value in self.entries.values()])
-            and all([len(container) == size for container, size in self.sizes.values()])
-            and all([mapping.get(name) is not None for mapping, name in self.tensors])
+            all(attributes.get(name, _ABSENT) is value for name, value in self.own.items())
+            and all(mapping.get(name, _ABSENT) is value for mapping, name, value in self.entries.values())
+            and all(len(container) == size for container, size in self.sizes.values())
+            and all(mapping.get(name) is not None for mapping, name in self.tensors)
         )
 
 
@@ -276,5 +276,7 @@ def _has_side_effects(code: types.CodeType, outer_names: tuple[str, ...]) -> boo
 @functools.cache
 def _tensor_functions() -> frozenset[int]:
     groups = torch.overrides.get_overridable_functions()
-    functions = (function for owner, group in groups.items() if isinstance(owner, types.ModuleType) for function in group)
+    functions = (
+        function for owner, group in groups.items() if isinstance(owner, types.ModuleType) for function in group
+    )
     return frozenset(map(id, (*functions, torch._assert, nn.functional.hardswish, nn.functional.hardsigmoid)))

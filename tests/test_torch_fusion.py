@@ -1,0 +1,257 @@
+"""What convert fuses, and above all what it must leave alone."""
+
+import pytest
+
+import miopy
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402, N812
+from torch_support import (  # noqa: E402
+    Block,
+    assert_close,
+    assert_infers_alike,
+    conv,
+    device,  # noqa: F401
+    image,
+    norm,
+    operators_of,
+    pair,
+)
+
+import miopy.torch  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("device")
+
+SCALE = 2.0
+SEEN = []
+
+
+def passes_of(model):
+    """Which of the operators that can be fused still run by themselves, once the weights are packed."""
+    x = image()
+    with torch.no_grad():
+        model(x.clone())
+        names = {name.removeprefix("aten::").removesuffix("_") for name in operators_of(lambda: model(x))}
+    activations = {"relu", "hardtanh", "leaky_relu", "elu", "hardswish", "hardsigmoid", "silu", "mish", "gelu", "prelu"}
+    return names & {"batch_norm", "add", *activations}
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.other, self.norm, self.other_norm = conv(), conv(), norm(), norm()
+        self.relu, self.flag, self.calls = nn.ReLU(inplace=True), True, 0
+        self.shift = nn.Parameter(torch.randn(4, 1, 1))
+
+
+def block_of(forward):
+    return pair(type("Written", (Parts,), {"forward": forward})())
+
+
+def test_everything_in_a_residual_block_is_fused_unless_declined():
+    ours, theirs = pair(Block())
+    assert passes_of(ours) == set()
+    assert_infers_alike(ours, theirs)
+    assert passes_of(miopy.torch.convert(ours, fuse=False)) == passes_of(theirs) == {"batch_norm", "add", "relu"}
+    assert type(ours) is Block
+    assert_infers_alike(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("make", "left"),
+    [
+        (nn.ReLU6, set()),
+        (lambda: nn.Hardtanh(-0.5, 2), set()),
+        (lambda: nn.LeakyReLU(0.3, inplace=True), set()),
+        (lambda: nn.ELU(0.7), set()),
+        (nn.Hardswish, set()),
+        (nn.Hardsigmoid, set()),
+        (nn.SiLU, set()),
+        (nn.Mish, set()),
+        (nn.GELU, set()),
+        (lambda: nn.PReLU(4), set()),
+        (lambda: nn.Sequential(nn.Dropout(), nn.Identity(), nn.ReLU()), set()),
+        (lambda: nn.GELU("tanh"), {"gelu"}),
+    ],
+)
+def test_activations(make, left):
+    ours, theirs = pair(nn.Sequential(conv(), norm(), make()))
+    assert_infers_alike(ours, theirs, 4 * image())
+    assert passes_of(ours) == left
+
+
+def projected(self, x):
+    y = self.norm(self.conv(x))
+    y += self.other_norm(self.other(x))
+    return self.relu(y)
+
+
+def one_layer_two_norms(self, x):
+    return self.norm(self.conv(x)), self.other_norm(self.conv(x))
+
+
+def read_twice(self, x):
+    y = self.conv(x)
+    return self.norm(y), y
+
+
+def changed_in_place_and_read_again(self, x):
+    y = self.norm(self.conv(x))
+    self.relu(y)
+    return y
+
+
+def input_changed_before_the_addition(self, x):
+    y = self.norm(self.conv(x))
+    return y + self.relu(x)
+
+
+def added_into_the_input(self, x):
+    y = x
+    y += self.norm(self.conv(x))
+    return x
+
+
+def residual_changed_before_the_activation(self, x):
+    y = self.conv(x) + x
+    x *= 2
+    return y.relu(), x
+
+
+def added_after_the_activation(self, x):
+    return self.relu(self.conv(x)) + x
+
+
+def broadcast_residual(self, x):
+    return self.relu(self.norm(self.conv(x)) + self.shift)
+
+
+def scaled_residual(self, x):
+    return torch.add(self.norm(self.conv(x)), x, alpha=2)
+
+
+def added_to_itself(self, x):
+    y = self.norm(self.conv(x))
+    return y + y
+
+
+def functional_norm(self, x):
+    y = self.conv(x)
+    torch._assert(y.ndim == 4, "needs images")
+    return F.batch_norm(y, self.norm.running_mean, self.norm.running_var, None, self.norm.bias, eps=0.1).relu()
+
+
+def batch_statistics(self, x):
+    return F.batch_norm(self.conv(x), self.norm.running_mean, self.norm.running_var, training=True)
+
+
+def branching_on_values(self, x):
+    y = self.norm(self.conv(x))
+    return y if y.sum() > 0 else -y
+
+
+def branching_on_types(self, x):
+    y = self.norm(self.conv(x))
+    return y if isinstance(x, torch.Tensor) and x.dtype is torch.float32 else -y
+
+
+def in_a_context(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return self.norm(self.conv(x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "left"),
+    [
+        (projected, set()),
+        (one_layer_two_norms, set()),
+        (functional_norm, set()),
+        (read_twice, {"batch_norm"}),
+        (changed_in_place_and_read_again, {"relu"}),
+        (input_changed_before_the_addition, {"add", "relu"}),
+        (added_into_the_input, {"add"}),
+        (residual_changed_before_the_activation, set()),
+        (added_after_the_activation, {"add"}),
+        (broadcast_residual, {"add", "relu"}),
+        (scaled_residual, {"add"}),
+        (added_to_itself, {"add"}),
+        (batch_statistics, {"batch_norm"}),
+        (branching_on_values, {"batch_norm"}),
+        (branching_on_types, {"batch_norm"}),
+        (in_a_context, {"batch_norm"}),
+    ],
+)
+def test_ways_to_write_a_block(forward, left):
+    ours, theirs = block_of(forward)
+    assert_infers_alike(ours, theirs)
+    assert passes_of(ours) == left
+
+
+def test_flags_and_globals_are_not_frozen(monkeypatch):
+    ours, theirs = block_of(lambda self, x: self.norm(self.conv(x)) * (SCALE if self.flag else -SCALE))
+    assert passes_of(ours) == set()
+    ours.flag = theirs.flag = False
+    assert_infers_alike(ours, theirs)
+    monkeypatch.setitem(globals(), "SCALE", 5.0)
+    assert_infers_alike(ours, theirs)
+    assert passes_of(ours) == set()
+
+
+def counting(self, x):
+    self.calls += 1
+    return self.norm(self.conv(x))
+
+
+def collecting(self, x):
+    SEEN.append(self.norm(self.conv(x)))
+    return SEEN[-1]
+
+
+def at_random(self, x):
+    return self.norm(self.conv(x)) * (1 if torch.rand(1) < 0.5 else -1)
+
+
+def test_side_effects_happen_once_a_call():
+    SEEN.clear()
+    (counter, _), (collector, _), (gambler, _) = map(block_of, (counting, collecting, at_random))
+    x = image()
+    with torch.no_grad():
+        results = [(counter(x), collector(x), gambler(x)) for _ in range(12)]
+    assert counter.calls == 12
+    assert [id(each) for each in SEEN] == [id(each[1]) for each in results]
+    assert len({bool(each[2][0, 0, 0, 0] > 0) for each in results}) == 2
+
+
+@pytest.mark.parametrize("name", ["conv", "norm", "first", "first.1", "first.2", "every module"])
+def test_a_hook_added_later_sees_true_values(name):
+    ours, theirs = pair(Block())
+    assert passes_of(ours) == set()
+    x, seen = image(), []
+    for model in (ours, theirs):
+        seen.append([])
+        register = (
+            nn.modules.module.register_module_forward_hook
+            if name == "every module"
+            else model.get_submodule(name).register_forward_hook
+        )
+        with register(lambda _, inputs, y: seen[-1].append((inputs[0].clone(), y.clone()))), torch.no_grad():
+            model(x)
+    assert seen[0]
+    assert_close(*seen)
+    assert passes_of(ours) == set()
+
+
+def test_children_of_an_untraceable_model_are_fused():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Block()
+
+        def forward(self, x, mask=None):
+            return self.block(x) if x.sum() > 0 else -self.block(x)
+
+    ours, theirs = pair(Outer())
+    assert_infers_alike(ours, theirs)
+    assert passes_of(ours) == set()

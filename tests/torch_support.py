@@ -1,0 +1,80 @@
+"""What the tests of miopy.torch share."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import miopy.torch
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, handle):
+    """Makes it PyTorch's default for the test, with full float32, and has miopy choose its kernels untimed."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU and a CUDA build of PyTorch")
+    torch.manual_seed(0)
+    miopy.torch.set_handle(handle)
+    default = torch.device("cuda") if request.param == "cuda" else contextlib.nullcontext()
+    with default, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield request.param
+    miopy.torch.set_handle(None)
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def operators_of(run):
+    """The names of the PyTorch operators that `run` reaches, at any depth."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return {event.name for event in profile.events()}
+
+
+def pytorchs_convolutions(run):
+    return {name for name in operators_of(run) if name.startswith("aten::") and "conv" in name}
+
+
+def conv(**options):
+    """Nearly all layers in these tests have one shape, so that they share their kernels."""
+    return nn.Conv2d(4, 4, 3, padding=1, **options)
+
+
+def norm():
+    layer = nn.BatchNorm2d(4)
+    with torch.no_grad():
+        for tensor in (layer.weight, layer.bias, layer.running_mean):
+            tensor.normal_()
+        layer.running_var.uniform_(0.5, 2)
+    return layer
+
+
+def image():
+    return torch.randn(2, 4, 6, 6)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(conv(bias=False), norm(), nn.ReLU(inplace=True))
+        self.conv, self.norm = conv(), norm()
+
+    def forward(self, x):
+        y = self.norm(self.conv(self.first(x)))
+        y += x
+        return nn.functional.relu(y)
+
+
+def pair(model):
+    """The model converted, and a stock copy, both in eval mode."""
+    stock = copy.deepcopy(model.eval())
+    return miopy.torch.convert(model), stock
+
+
+def assert_infers_alike(ours, theirs, x=None, tolerance=1e-4):
+    x = image() if x is None else x
+    with torch.no_grad():
+        assert_close(ours(x.clone()), theirs(x.clone()), tolerance)
