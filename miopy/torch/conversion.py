@@ -90,7 +90,7 @@ def _subclass(original: type[nn.Module], bases: tuple[type, ...], members: dict[
     return metaclass(original.__name__, bases, members | {"__reduce_ex__": reduce, "__module__": __name__})
 
 
-def restore(original: type) -> nn.Module:
+def restore(original: Any) -> nn.Module:
     """A blank module of the converted class. Pickles name this function, since that class has no name to import."""
     converted = _layer_class(original) if issubclass(original, tuple(layers.REPLACEMENTS)) else _block_class(original)
     return converted.__new__(converted)
