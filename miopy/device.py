@@ -1,6 +1,7 @@
 """What solvers may know about a device."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -27,6 +28,10 @@ class Device:
     emulated_sm: int = 0
     # What starts the kernels: "opencl" or "cuda".
     launcher: str = "opencl"
+    # The x86 dot-product instructions that both the CPU and its compiler take.
+    instructions: Container[str] = field(default=(), compare=False, repr=False)
+    # For tests: plain OpenCL stands in for those.
+    emulated_instructions: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -51,12 +56,23 @@ class Device:
         """A CPU core's: 16 in AVX2, 32 in AVX-512 and NEON."""
         return 16 if self.vector_width == 8 else 32
 
+    @property
+    def block_bytes(self) -> int:
+        """What a CPU core can keep in its second-level cache beside the data that streams through: half of it."""
+        return (512 if self.vector_width == 16 else 256) * 1024
+
+    @property
+    def can_prefetch(self) -> bool:
+        return self.is_cpu and self.driver_family in ("PoCL", "Intel(R) OpenCL")
+
     # The three figures below only feed the cost model, so rough is enough.
 
     @property
     def nominal_flops(self) -> float:
         multiply_adds = 2 * self.vector_width if self.is_cpu else 128 if self.sm else 64
-        return 2e6 * max(self.clock_mhz, 2500 if self.is_cpu else 1000) * self.compute_units * multiply_adds
+        # A CPU's reported clock can differ from run to run, and the cost model's choice must not.
+        megahertz = 3000 if self.is_cpu else max(self.clock_mhz, 1000)
+        return 2e6 * megahertz * self.compute_units * multiply_adds
 
     @property
     def nominal_bandwidth(self) -> float:

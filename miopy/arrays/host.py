@@ -7,13 +7,15 @@ import numpy as np
 
 from miopy import dtypes
 from miopy.arrays.place import Array, Arrays, Call, Place, kind_error, overlap_error, refuse_repeats
+from miopy.arrays.pool import HostPool
 from miopy.engine import Engine
 from miopy.errors import BadParameterError
 from miopy.runtime.interface import Buffer, Workspace
 from miopy.runtime.opencl import OpenCLStream, as_buffer
 
-# Results start on a cache line, so that no vector store straddles two.
-_ALIGNMENT = 64
+# Smaller results come from the allocator's own warm pages.
+_LEAST_POOLED_BYTES = 65536
+_pool = HostPool()
 
 
 def is_dense(array: np.ndarray) -> bool:
@@ -102,10 +104,9 @@ class HostPlace(Place):
 
 def _allocate(call: Call) -> np.ndarray:
     nbytes = call.size * call.dtype.itemsize
-    if nbytes < 65536:
+    if nbytes < _LEAST_POOLED_BYTES:
         return np.empty(call.shape, call.dtype)
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(call.shape, call.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    return _pool.lend(call.shape, call.dtype, nbytes)
 
 
 def _overlap(first: np.ndarray, second: np.ndarray) -> bool:

@@ -38,6 +38,12 @@ constant index_t {{ name }}_BY_PHASE[] = { {{ values | join(", ") }} };
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+{% if device.is_cpu %}
+#define RARELY static __attribute__((noinline))
+// Asks for a cache line. Any address will do.
+#define PREFETCH(pointer) {{ "__builtin_prefetch((global const char *)(pointer), 0, 2)" if device.can_prefetch else "(void)0" }}
+#define LINE(pointer) (64 / (int)sizeof(*(pointer)))
+{% endif %}
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 // Runs its body for this work-item's share of `count` items: SPAN consecutive ones.

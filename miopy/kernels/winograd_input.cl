@@ -1,6 +1,6 @@
 // Transforms the (TILE + 2) x (TILE + 2) input cells under each tile of one chunk.
 {% from "elements.cl" import reader, wrapper, writer with context %}
-{% include "winograd_transforms.cl" %}
+{% include "winograd_chunk.cl" %}
 {{ reader("read", source_dtype, "float32", WIDTH, not device.is_cpu) }}
 {{ writer("write", "float32", "float32", WIDTH, not device.is_cpu) }}
 {{ wrapper(padding_mode) }}
@@ -9,12 +9,12 @@ KERNEL void winograd_input(global const {{ c_type(source_dtype) }} *restrict sou
     FOR_EACH_ITEM(number, TILES * GROUPS * CHANNELS / WIDTH) {
         const Item item = locate_item(sizes, number, CHANNELS);
         const index_t plane = item.n * SOURCE_STRIDE_N + (item.group * CHANNELS + item.channel) * SOURCE_STRIDE_C;
-        vector_t cells[SIDE * SIDE], points[SIDE * SIDE];
-        UNROLL for (int i = 0; i < SIDE * SIDE; i++) {
+        vector_t cells[POINTS], points[POINTS];
+        UNROLL for (int i = 0; i < POINTS; i++) {
             const index_t h = wrap(ORIGIN_H + item.h + i / SIDE, SOURCE_H), w = wrap(ORIGIN_W + item.w + i % SIDE, SOURCE_W);
             cells[i] = read_if(source + plane + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W, within(h, SOURCE_H) & within(w, SOURCE_W));
         }
-        transform(points, cells);
-        UNROLL for (int i = 0; i < SIDE * SIDE; i++) write(transformed + i * POINT_STRIDE + item.offset, points[i]);
+        transform_input(points, cells);
+        UNROLL for (int i = 0; i < POINTS; i++) write(transformed + i * POINT_STRIDE + item.offset, points[i]);
     }
 }

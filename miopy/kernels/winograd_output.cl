@@ -2,7 +2,7 @@
 // With channels first, STORE_WIDTH neighbours of a row are stored together.
 {% from "elements.cl" import reader with context %}
 {% from "epilogue.cl" import finisher, result_type with context %}
-{% include "winograd_transforms.cl" %}
+{% include "winograd_chunk.cl" %}
 {{ result_type(epilogue) }}
 {{ finisher("finish", epilogue, WIDTH * STORE_WIDTH, CHANNELS_LAST, not device.is_cpu) }}
 {{ reader("read", "float32", "float32", WIDTH, not device.is_cpu) }}
@@ -12,9 +12,9 @@ KERNEL void winograd_output(global const float *restrict products, RESULT_PARAME
     FOR_EACH_ITEM(number, TILES * GROUPS * FILTERS / WIDTH) {
         const Item item = locate_item(sizes, number, FILTERS);
         const index_t channel = item.group * FILTERS + item.channel;
-        vector_t points[SIDE * SIDE], cells[TILE * TILE];
-        UNROLL for (int i = 0; i < SIDE * SIDE; i++) points[i] = read(products + i * POINT_STRIDE + item.offset);
-        transform(cells, points);
+        vector_t points[POINTS], cells[TILE * TILE];
+        UNROLL for (int i = 0; i < POINTS; i++) points[i] = read(products + i * POINT_STRIDE + item.offset);
+        transform_output(cells, points);
         {{ "NO_UNROLL" if device.is_cpu and epilogue.has_parameters else "UNROLL" }} for (int i = 0; i < TILE * TILE; i += STORE_WIDTH) {
             const index_t h = item.h + i / TILE, w = item.w + i % TILE;
             if (h < RESULT_H && w < RESULT_W)

@@ -1,44 +1,58 @@
-{# What the three Winograd transforms share. A transformed tensor is [point][group][channel][tile], or with channels
-   last [point][group][tile][channel]; an item takes WIDTH consecutive channels of one tile. #}
-typedef float{{ lanes(WIDTH) }} vector_t;
-
-{# Defines `name(to, from)`: the matrix times a square of values times its transpose. #}
-{% macro transform(name, matrix) %}
-{% set rows, columns = matrix | length, matrix[0] | length %}
-INLINE void {{ name }}_line(vector_t *to, int to_step, const vector_t *from, int from_step) {
-{% for row in matrix %}
-    to[{{ loop.index0 }} * to_step] ={% for factor in row %}{% if factor %} {{ "-" if factor < 0 else "+" }} {{ "" if factor | abs == 1 else "%.9ef * " % (factor | abs) }}from[{{ loop.index0 }} * from_step]{% endif %}{% endfor %};
-{% endfor %}
-}
-
-INLINE void {{ name }}(vector_t to[{{ rows * rows }}], const vector_t from[{{ columns * columns }}]) {
-    vector_t halfway[{{ rows * columns }}];
-    UNROLL for (int column = 0; column < {{ columns }}; column++) {{ name }}_line(halfway + column, {{ columns }}, from + column, {{ columns }});
-    UNROLL for (int row = 0; row < {{ rows }}; row++) {{ name }}_line(to + row * {{ rows }}, 1, halfway + row * {{ columns }}, 1);
-}
-{% endmacro %}
-{{ transform("transform", matrix) }}
-
+{# Winograd's transforms, from interpolation at 0, 1, -1 and infinity, and for a TILE of 4 also at 2 and -2. They work
+   on `vector_t`, and so on every lane at once. #}
 #define SIDE (TILE + 2)
+#define POINTS (SIDE * SIDE)
+#define PLUS_TIMES(sum, factor, value) fma((vector_t)(factor), value, sum)
 
-// One tile of the chunk, and the first of the item's channels within its group.
-typedef struct { index_t n, h, w, group, channel, offset; } Item;
-
-INLINE Item locate_item(Sizes sizes, uindex_t rest, index_t channels) {
-    Item item;
-{% if CHANNELS_LAST %}
-    item.channel = peel(&rest, channels / WIDTH) * WIDTH;
-    item.group = peel(&rest, GROUPS);
-    item.offset = (item.group * PITCH + rest) * channels + item.channel;
-    uindex_t tile = FIRST_TILE + rest;
-{% else %}
-    uindex_t tile = peel(&rest, TILES);
-    item.offset = rest * PITCH + tile;
-    item.channel = peel(&rest, channels), item.group = rest;
-    tile += FIRST_TILE;
-{% endif %}
-    item.w = peel(&tile, CEIL_DIV(RESULT_W, TILE)) * TILE;
-    item.h = peel(&tile, CEIL_DIV(RESULT_H, TILE)) * TILE;
-    item.n = tile;
-    return item;
+{% if TILE == 2 %}
+INLINE void input_line(vector_t *to, const vector_t *x) {
+    to[0] = x[0] - x[2], to[1] = x[1] + x[2], to[2] = x[2] - x[1], to[3] = x[1] - x[3];
 }
+
+INLINE void weights_line(vector_t *to, const vector_t *w) {
+    const vector_t ends = (w[0] + w[2]) * 0.5f;
+    to[0] = w[0], to[1] = PLUS_TIMES(ends, 0.5f, w[1]), to[2] = PLUS_TIMES(ends, -0.5f, w[1]), to[3] = w[2];
+}
+
+INLINE void output_line(vector_t *to, const vector_t *m) { to[0] = m[0] + m[1] + m[2], to[1] = m[1] - m[2] - m[3]; }
+{% else %}
+INLINE void input_line(vector_t *to, const vector_t *x) {
+    const vector_t even_1 = PLUS_TIMES(x[4], -4.0f, x[2]), odd_1 = PLUS_TIMES(x[3], -4.0f, x[1]);
+    const vector_t even_2 = x[4] - x[2], odd_2 = x[3] - x[1];
+    to[0] = PLUS_TIMES(even_2, 4.0f, x[0] - x[2]);
+    to[1] = even_1 + odd_1, to[2] = even_1 - odd_1;
+    to[3] = PLUS_TIMES(even_2, 2.0f, odd_2), to[4] = PLUS_TIMES(even_2, -2.0f, odd_2);
+    to[5] = PLUS_TIMES(x[5] - x[3], -4.0f, odd_2);
+}
+
+INLINE void weights_line(vector_t *to, const vector_t *w) {
+    const vector_t ends_1 = (w[0] + w[2]) * (-1.0f / 6), ends_2 = PLUS_TIMES(w[2] * (1.0f / 6), 1.0f / 24, w[0]);
+    to[0] = w[0] * 0.25f;
+    to[1] = PLUS_TIMES(ends_1, -1.0f / 6, w[1]), to[2] = PLUS_TIMES(ends_1, 1.0f / 6, w[1]);
+    to[3] = PLUS_TIMES(ends_2, 1.0f / 12, w[1]), to[4] = PLUS_TIMES(ends_2, -1.0f / 12, w[1]);
+    to[5] = w[2];
+}
+
+INLINE void output_line(vector_t *to, const vector_t *m) {
+    const vector_t even_1 = m[1] + m[2], odd_1 = m[1] - m[2], even_2 = m[3] + m[4], odd_2 = m[3] - m[4];
+    to[0] = m[0] + even_1 + even_2;
+    to[1] = PLUS_TIMES(odd_1, 2.0f, odd_2), to[2] = PLUS_TIMES(even_1, 4.0f, even_2);
+    to[3] = PLUS_TIMES(odd_1, 8.0f, odd_2) + m[5];
+}
+{% endif %}
+
+{% for which, given, made in (("input", TILE + 2, TILE + 2), ("weights", 3, TILE + 2), ("output", TILE + 2, TILE)) %}
+// Applies the line's transform to each row of a square, and then to each column.
+INLINE void transform_{{ which }}(vector_t to[{{ made * made }}], const vector_t from[{{ given * given }}]) {
+    vector_t halfway[{{ made * given }}], line[{{ made }}];
+    UNROLL for (int row = 0; row < {{ given }}; row++) {
+        {{ which }}_line(line, from + row * {{ given }});
+        UNROLL for (int i = 0; i < {{ made }}; i++) halfway[i * {{ given }} + row] = line[i];
+    }
+    UNROLL for (int column = 0; column < {{ made }}; column++) {
+        {{ which }}_line(line, halfway + column * {{ given }});
+        UNROLL for (int i = 0; i < {{ made }}; i++) to[i * {{ made }} + column] = line[i];
+    }
+}
+
+{% endfor %}

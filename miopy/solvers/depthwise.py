@@ -1,24 +1,22 @@
 """Convolutions whose groups each have one input channel, and the gradient of a bias."""
 
 import math
-from dataclasses import replace
 
-from miopy import dtypes, layouts
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, at_most, covering
-from miopy.solvers.steps.copying import StridedView, copy_launch
 from miopy.solvers.steps.depthwise_cost import gpu_seconds, rough_seconds
 from miopy.solvers.steps.depthwise_gradient import gradient_plan, gradient_space
+from miopy.solvers.steps.depthwise_packing import packed_by_tap
 from miopy.solvers.steps.epilogue import epilogue_of
-from miopy.solvers.steps.geometry import Geometry, Strides, geometry_of
+from miopy.solvers.steps.gemm import PACKED
+from miopy.solvers.steps.geometry import geometry_of
 from miopy.solvers.steps.grid import ceil_div, item_launch
-from miopy.solvers.steps.sweep import Sweep, backward_sweep, forward_sweep, sweep_of, why_no_sweep
-
-_PACKED = "packed_w"
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_sweep
 
 
 class Depthwise(Solver):
@@ -71,12 +69,11 @@ class Depthwise(Solver):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         if problem.result in ("w", "b"):
             return gradient_plan(problem, device, config)
-        geometry, epilogue = geometry_of(problem), epilogue_of(problem)
+        sweep, epilogue = sweep_of(problem), epilogue_of(problem)
         packing, weights, w_dtype = Plan(), "w", problem.w_dtype
         if config.pack:
-            packing, geometry = _packing(problem, device)
-            weights, w_dtype = _PACKED, problem.accumulator
-        sweep = (forward_sweep if problem.direction == "forward" else backward_sweep)(geometry)
+            packing, sweep = packed_by_tap(problem, device)
+            weights, w_dtype = PACKED, problem.accumulator
         across = sweep.across_channels
         depth, height, along_w = sweep.slides
         items = sweep.batch * sweep.phases * depth.count * ceil_div(height.count, config.item_h) * sweep.result_channels
@@ -122,22 +119,3 @@ def _allows(sweep: Sweep, device: Device, config: Config) -> bool:
     return (
         along_w.span(config.item_w * run) * lanes <= 128 and rows <= 12 and products <= (256 if device.is_cpu else 2048)
     )
-
-
-def _packing(problem: ConvProblem, device: Device) -> tuple[Plan, Geometry]:
-    """Reorders the weights so that those of consecutive result channels are neighbours."""
-    geometry = geometry_of(problem)
-    taps = [axis.taps for axis in geometry.axes]
-    if problem.direction == "forward":
-        group, filters, tap = geometry.filters, 1, geometry.groups * geometry.filters
-    else:
-        group, filters, tap = 1, geometry.groups * geometry.taps, geometry.groups
-    spatial = (taps[1] * taps[2] * tap, taps[2] * tap, tap)
-    launch = copy_launch(
-        (*taps, geometry.filters, geometry.groups),
-        StridedView.in_elements("w", problem.w_dtype, (*geometry.w.spatial, geometry.w.outer, geometry.w_group)),
-        StridedView.in_elements(_PACKED, problem.accumulator, (*spatial, filters, group)),
-        device,
-    )
-    packed = {_PACKED: problem.elements_of("w") * dtypes.size_of(problem.accumulator)}
-    return Plan(packing=(launch,), packed=packed), replace(geometry, w=Strides(filters, 0, spatial), w_group=group)

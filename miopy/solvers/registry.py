@@ -11,7 +11,11 @@ from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
 from miopy.solvers.conv1x1_atomic import Conv1x1Atomic
 from miopy.solvers.depthwise import Depthwise
+from miopy.solvers.depthwise_planes import DepthwisePlanes
+from miopy.solvers.depthwise_rows import DepthwiseRows
 from miopy.solvers.depthwise_toeplitz import DepthwiseToeplitz
+from miopy.solvers.direct_channels_first import DirectChannelsFirst
+from miopy.solvers.direct_channels_last import DirectChannelsLast
 from miopy.solvers.direct_general import DirectGeneral
 from miopy.solvers.direct_tiled import DirectTiled
 from miopy.solvers.few_channels import FewChannels
@@ -22,6 +26,7 @@ from miopy.solvers.sub_up_sample import SubUpSample
 from miopy.solvers.tensor_gemm import ImplicitGemmMma, ImplicitGemmWgmma, MergedPhases
 from miopy.solvers.tma_gemm import ImplicitGemmTma
 from miopy.solvers.winograd import Winograd
+from miopy.solvers.winograd_fused import WinogradFused
 
 _BUILT_IN: tuple[Solver, ...] = (
     ImplicitGemmWgmma(),
@@ -31,6 +36,11 @@ _BUILT_IN: tuple[Solver, ...] = (
     MergedPhases(),
     SmallGroups(),
     DepthwiseToeplitz(),
+    DirectChannelsLast(),
+    DirectChannelsFirst(),
+    WinogradFused(),
+    DepthwiseRows(),
+    DepthwisePlanes(),
     ImplicitGemm(),
     Winograd(),
     Im2ColGemm(),

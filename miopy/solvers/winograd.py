@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from miopy import layouts
 from miopy.device import Device
@@ -19,36 +18,17 @@ from miopy.solvers.steps.grid import ceil_div, evened, item_launch, joined, memo
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
 from miopy.solvers.steps.view import GemmView, gemm_view
 
-# The input, weight and output transforms, from interpolation at 0, 1, -1 and infinity, and for F(4, 3) at 2 and -2.
-_TRANSFORMS: dict[int, dict[str, tuple[tuple[float, ...], ...]]] = {
-    2: {
-        "input": ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-        "weights": ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-        "output": ((1, 1, 1, 0), (0, 1, -1, -1)),
-    },
-    4: {
-        "input": (
-            (4, 0, -5, 0, 1, 0),
-            (0, -4, -4, 1, 1, 0),
-            (0, 4, -4, -1, 1, 0),
-            (0, -2, -1, 2, 1, 0),
-            (0, 2, -1, -2, 1, 0),
-            (0, 4, 0, -5, 0, 1),
-        ),
-        "weights": (
-            (1 / 4, 0, 0),
-            (-1 / 6, -1 / 6, -1 / 6),
-            (-1 / 6, 1 / 6, -1 / 6),
-            (1 / 24, 1 / 12, 1 / 6),
-            (1 / 24, -1 / 12, 1 / 6),
-            (0, 0, 1),
-        ),
-        "output": ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-    },
-}
 _CHUNK_KIB = (256, 1024, 4096, 16384, 65536, 163840)
 _MOST_CHUNKS = 1024
 _INPUTS, _PRODUCTS = "transformed_x", "products"
+
+
+def why_no_winograd(problem: ConvProblem) -> str | None:
+    if problem.w_extents.spatial != (3, 3) or max(*problem.stride, *problem.dilation) > 1:
+        return "it needs a 3x3 filter with a stride and a dilation of 1"
+    if problem.accumulator != "float32" or problem.layout == layouts.QUADS:
+        return "it computes in float32, on NCHW or NHWC"
+    return why_no_single_sweep(problem)
 
 
 class Winograd(Solver):
@@ -57,11 +37,7 @@ class Winograd(Solver):
     name = "Winograd"
 
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
-        if problem.w_extents.spatial != (3, 3) or max(*problem.stride, *problem.dilation) > 1:
-            return "it needs a 3x3 filter with a stride and a dilation of 1"
-        if problem.accumulator != "float32" or problem.layout == layouts.QUADS:
-            return "it computes in float32, on NCHW or NHWC"
-        return why_no_single_sweep(problem)
+        return why_no_winograd(problem)
 
     def traits(self, problem: ConvProblem) -> Traits:
         return Traits(winograd=True)
@@ -186,10 +162,6 @@ class _Tiling:
         chunk: dict[str, Size] = {"FIRST_TILE": RunTime(first), "TILES": RunTime(count)}
         if self.tiles <= self.pitch:
             chunk = {"FIRST_TILE": 0, "TILES": count}
-        context: dict[str, Any] = {
-            "matrix": _TRANSFORMS[self.tile][which],
-            "epilogue": epilogue_of(self.problem),
-        }
         # A CPU takes as long for one lane as for a whole vector.
         moved = 4 * self.points * items * (2.2 * device.vector_width if device.is_cpu else 1.6)
         return item_launch(
@@ -199,7 +171,7 @@ class _Tiling:
             items,
             constants={"TILE": self.tile, "WIDTH": width, "CHANNELS_LAST": self.channels_last, **constants},
             sizes=sweep.sizes() | chunk | {"PITCH": self.pitch, "POINT_STRIDE": elements // self.points},
-            context=sweep.context(self.problem) | context,
+            context=sweep.context(self.problem) | {"epilogue": epilogue_of(self.problem)},
             wide=sweep.wide or elements >= WIDE_ELEMENTS,
             seconds=memory_seconds(device, moved / (2 if device.is_cpu else 1)) + 1.5e-6,
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from miopy.activation import DEFAULTS
+from miopy.dtypes import FLOATS
 from miopy.problem import ConvProblem
 
 PARAMETERS = "activation"
@@ -33,6 +34,11 @@ class Epilogue:
     @property
     def has_parameters(self) -> bool:
         return bool(self.parameter_names)
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it takes so few instructions that a kernel may repeat it for every register."""
+        return self.activation not in ("elu", "mish", "swish", "gelu") and self.dtype in (*FLOATS, "int32")
 
     @property
     def buffers(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from miopy.plan import Size, per_phase
@@ -57,6 +57,10 @@ class Slide:
         return (results - 1) * self.step + (max(self.most_taps, 1) - 1) * self.tap_step + 1
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.phases == (Phase(0, 0, 1, 0),) and self.step == 1 and self.source_size == self.result_size
+
+    @property
     def leaves_source(self) -> bool:
         last = (self.count - 1) * self.step
         return any(
@@ -99,6 +103,30 @@ class Sweep:
     @property
     def mean_taps(self) -> float:
         return math.prod(sum(phase.taps for phase in slide.phases) / len(slide.phases) for slide in self.slides)
+
+    @property
+    def patch(self) -> int:
+        """The most source elements that one result reads, and at least one tap's."""
+        return self.channels * math.prod(max(slide.most_taps, 1) for slide in self.slides)
+
+    @property
+    def pixels(self) -> int:
+        """The most result cells of one channel in one phase."""
+        return self.batch * math.prod(slide.count for slide in self.slides)
+
+    @property
+    def padded_axes(self) -> str:
+        return "".join(name for name, slide in zip("DHW", self.slides, strict=True) if slide.leaves_source)
+
+    def flattened(self) -> "Sweep":
+        """A pointwise sweep as one long row, of each image or of the whole batch; any other sweep as it is."""
+        if not all(slide.is_pointwise for slide in self.slides):
+            return self
+        joins_images = self.source.spatial[2] > 1 and self.source.channel == self.result.channel == 1
+        cells = self.pixels // (1 if joins_images else self.batch)
+        point = replace(self.slides[0], source_size=1, result_size=1, source_stride=1, result_stride=1)
+        row = replace(self.slides[2], source_size=cells, result_size=cells)
+        return replace(self, batch=self.pixels // cells, slides=(point, point, row))
 
     def by_phase(self, value: Callable[[tuple[Phase, ...]], int]) -> Size:
         """A number that depends on each axis's phase."""
@@ -175,6 +203,11 @@ def why_no_sweep(problem: ConvProblem, in_phases: bool = True) -> str | None:
     if in_phases and math.prod(min(axis.stride, axis.size) for axis in geometry_of(problem).axes) > _MOST_PHASES:
         return f"its backward-data takes strides whose product is at most {_MOST_PHASES}"
     return None
+
+
+def why_not_a_sweep(problem: ConvProblem) -> str | None:
+    """For kernels that compute nothing but a sweep."""
+    return why_no_sweep(problem) if problem.result in ("x", "y") else "it computes forward and backward-data"
 
 
 def why_no_single_sweep(problem: ConvProblem) -> str | None:

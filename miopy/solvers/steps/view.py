@@ -169,8 +169,8 @@ def gemm_view(problem: ConvProblem, device: Device) -> GemmView:
         many_channels = not device.is_cpu and sweep.channels % 8 == 0
         taps_first = geometry.channels_last or geometry.x_channel_block > 1 or many_channels
     patches = patch_matrix(problem, sweep, taps_first, geometry.x_channel_block)
-    weights, results = _weights(problem, sweep, taps_first), _results(problem, sweep)
-    pixels: Size = sweep.batch * math.prod(slide.count for slide in sweep.slides)
+    weights, results = weight_matrix(problem, sweep, taps_first), _results(problem, sweep)
+    pixels: Size = sweep.pixels
     patch = sweep.by_phase(lambda phases: sweep.channels * math.prod(phase.taps for phase in phases))
 
     # `out` is (the patches' outer index) x (filters) at first.
@@ -242,7 +242,7 @@ def patch_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool, block: in
     return replace(matrix, offset=offset, windows=tuple(windows), wraps=sweep.padding_mode != "zeros")
 
 
-def _weights(problem: ConvProblem, sweep: Sweep, taps_first: bool) -> Matrix:
+def weight_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool) -> Matrix:
     """The weights, as filters x patch."""
     counts = zip(sweep.slides, _tap_counts(sweep), strict=True)
     taps = [Axis(count, slide.filter_step * slide.w_stride) for slide, count in counts]

@@ -1,0 +1,156 @@
+// Forward and backward-data on a CPU, with the channels last: a tile's rows are pixels, and its vectors filters.
+//
+// A work-item computes BLOCK_M pixels for BLOCK_N filters, whose panels of packed weights stay in the second-level
+// cache. The rows are read where they lie, and a tap in the padding reads `zeros`. STAGED copies one tile's patches
+// first instead, which converts their type and gives small groups a long loop.
+//
+// Needs BLOCK_M a multiple of TILE_M, and BLOCK_N of PANEL. Unless STAGED, DOT must divide the channels.
+{% from "partial_vectors.cl" import finishers, readers with context %}
+{% from "register_tile.cl" import register_tile with context %}
+{% include "cpu_sweep.cl" %}
+{{ register_tile(arithmetic, "" if STAGED else "global", "global") }}
+{{ finishers("finish_vector", epilogue, WIDTH, true) }}
+
+#define FOR_EACH_ROW_OF_TAPS(tap_d, tap_h) \
+    NO_UNROLL for (index_t tap_d = 0; tap_d < TAPS_D; tap_d++) NO_UNROLL for (index_t tap_h = 0; tap_h < TAPS_H; tap_h++)
+
+{% if STAGED %}
+{% set COPY = WIDTH if arithmetic.depth == 1 else 16 %}
+typedef {{ c_type(arithmetic.source) }} __attribute__((may_alias)) staged_t;
+{{ readers("read", source_dtype, arithmetic.source, COPY) }}
+#define COPY {{ COPY }}
+#define PITCH (PATCH_WORDS + COPY)
+
+// Both work in whole vectors, and so may write past `count`.
+INLINE void copy_run(staged_t *to, global const source_t *source, Sizes sizes, index_t offset, index_t count) {
+    if (offset + count + COPY <= SOURCE_ELEMENTS)
+        for (index_t i = 0; i < count; i += COPY) vstore{{ COPY }}(read(source + offset + i), 0, to + i);
+    else
+        NO_UNROLL for (index_t i = 0; i < count; i++) to[i] = read_one(source + offset + i);
+}
+
+INLINE void zero_run(staged_t *to, index_t count) {
+    for (index_t i = 0; i < count; i += COPY) vstore{{ COPY }}(({{ c_type(arithmetic.source, COPY) }})(0), 0, to + i);
+}
+
+INLINE void stage_patch(staged_t *to, global const source_t *source, Sizes sizes, index_t group, Pixel pixel) {
+    const bool in_one_run = GROUPS == 1 && TAP_STEP_W == 1 && pixel.w >= 0 && pixel.w + TAPS_W <= SOURCE_W;
+    FOR_EACH_ROW_OF_TAPS(tap_d, tap_h) {
+        const index_t d = wrap(pixel.d + tap_d * TAP_STEP_D, SOURCE_D), h = wrap(pixel.h + tap_h * TAP_STEP_H, SOURCE_H);
+        if (in_one_run && in_source(sizes, d, h, 0))
+            copy_run(to, source, sizes, source_offset(sizes, pixel.n, d, h, pixel.w), TAPS_W * CHANNELS);
+        else
+            NO_UNROLL for (index_t tap_w = 0; tap_w < TAPS_W; tap_w++) {
+                const index_t w = wrap(pixel.w + tap_w * TAP_STEP_W, SOURCE_W);
+                if (in_source(sizes, d, h, w))
+                    copy_run(to + tap_w * CHANNELS, source, sizes, source_offset(sizes, pixel.n, d, h, w) + group * CHANNELS, CHANNELS);
+                else
+                    zero_run(to + tap_w * CHANNELS, CHANNELS);
+            }
+        to += TAPS_W * CHANNELS;
+    }
+    if (DOT > 1) zero_run(to, DOT);
+}
+
+INLINE void multiply(sum_v sums[TILE_M][TILE_VECTORS], const word_t *patches, global const word_t *panel, Sizes sizes) {
+    const any_word_t *rows[TILE_M];
+    UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = patches + m * PITCH;
+    accumulate(sums, rows, panel, CEIL_DIV(TAPS_D * TAPS_H * TAPS_W * CHANNELS, DOT));
+}
+{% else %}
+// For a tile that reaches no padding. Taps that are neighbours in memory make one run.
+INLINE void multiply_inside(sum_v sums[TILE_M][TILE_VECTORS], global const source_t *source, const Pixel *pixels, global const word_t *panel, Sizes sizes) {
+    const index_t run = GROUPS == 1 && TAP_STEP_W == 1 ? TAPS_W : 1;
+    FOR_EACH_ROW_OF_TAPS(tap_d, tap_h)
+        NO_UNROLL for (index_t tap_w = 0; tap_w < TAPS_W; tap_w += run) {
+            global const source_t *tap = source + source_offset(sizes, 0, tap_d * TAP_STEP_D, tap_h * TAP_STEP_H, tap_w * TAP_STEP_W);
+            global const any_word_t *rows[TILE_M];
+            UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = (global const any_word_t *)(tap + pixels[m].source);
+            accumulate(sums, rows, panel, run * CHANNELS / DOT);
+            panel += run * CHANNELS / DOT * PANEL;
+        }
+}
+
+INLINE void multiply_at_border(sum_v sums[TILE_M][TILE_VECTORS], global const source_t *source, global const source_t *zeros,
+                               const Pixel *pixels, global const word_t *panel, Sizes sizes) {
+    FOR_EACH_ROW_OF_TAPS(tap_d, tap_h)
+        NO_UNROLL for (index_t tap_w = 0; tap_w < TAPS_W; tap_w++) {
+            global const any_word_t *rows[TILE_M];
+            UNROLL for (int m = 0; m < TILE_M; m++) {
+                const index_t d = wrap(pixels[m].d + tap_d * TAP_STEP_D, SOURCE_D), h = wrap(pixels[m].h + tap_h * TAP_STEP_H, SOURCE_H);
+                const index_t w = wrap(pixels[m].w + tap_w * TAP_STEP_W, SOURCE_W);
+                rows[m] = (global const any_word_t *)(in_source(sizes, d, h, w) ? source + source_offset(sizes, pixels[m].n, d, h, w) : zeros);
+            }
+            accumulate(sums, rows, panel, CHANNELS / DOT);
+            panel += CHANNELS / DOT * PANEL;
+        }
+}
+{% endif %}
+
+INLINE void store_tile(Result result, Sizes sizes, const Pixel *pixels, index_t channel, index_t filters, sum_v sums[TILE_M][TILE_VECTORS]) {
+{% if epilogue.is_brief %}
+    if (filters >= PANEL) {
+        FOR_EACH_SUM(m, v)
+            if (pixels[m].exists) finish_vector(result, pixels[m].result + channel + v * WIDTH, channel + v * WIDTH, sums[m][v]);
+        return;
+    }
+{% endif %}
+    sum_t spilled[TILE_M][PANEL];
+    FOR_EACH_SUM(m, v) vstore{{ WIDTH }}(sums[m][v], v, spilled[m]);
+    NO_UNROLL for (int m = 0; m < TILE_M; m++)
+        NO_UNROLL for (int n = 0; pixels[m].exists && n < min(filters, (index_t)PANEL); n += WIDTH)
+            finish_vector_some(result, pixels[m].result + channel + n, channel + n, spilled[m] + n, filters - n);
+}
+
+KERNEL void direct_channels_last(global const source_t *restrict source, global const word_t *restrict packed,
+                                 {{ "global const source_t *restrict zeros, " if PADDED else "" }}RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    uindex_t id = get_group_id(0);
+    const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_N)) * BLOCK_N, group = peel(&id, GROUPS);
+    sizes.phase = peel(&id, PHASES);
+    const index_t end_filter = min(first_filter + BLOCK_N, FILTERS), end_pixel = min(((index_t)id + 1) * BLOCK_M, PIXELS);
+    packed += (sizes.phase * GROUPS + group) * CEIL_DIV(FILTERS, PANEL) * PANEL * PATCH_WORDS;
+
+    Position next = position_of(sizes, id * BLOCK_M);
+    NO_UNROLL for (index_t first = id * BLOCK_M; first < end_pixel; first += TILE_M) {
+        Pixel pixels[TILE_M];
+        bool inside = true;
+        if (next.w + TILE_M < COUNT_W && first + TILE_M <= end_pixel) {
+            UNROLL for (int m = 0; m < TILE_M; m++) pixels[m] = pixel_at(sizes, next), next.w++;
+            inside = is_inside(sizes, pixels[0]) & is_inside(sizes, pixels[TILE_M - 1]);
+        } else {
+            // Past the end, the last pixel is computed again and not stored.
+            UNROLL for (int m = 0; m < TILE_M; m++) {
+                pixels[m] = pixel_at(sizes, next);
+                pixels[m].exists &= first + m < end_pixel;
+                inside &= is_inside(sizes, pixels[m]);
+                if (first + m + 1 < end_pixel) advance(&next, sizes);
+            }
+        }
+{% if STAGED %}
+        word_t patches[TILE_M * PITCH] ALIGNED(64);
+        NO_UNROLL for (int m = 0; m < TILE_M; m++) stage_patch((staged_t *)(patches + m * PITCH), source, sizes, group, pixels[m]);
+{% endif %}
+        NO_UNROLL for (index_t filter = first_filter; filter < end_filter; filter += PANEL) {
+            sum_v sums[TILE_M][TILE_VECTORS];
+            FOR_EACH_SUM(m, v) sums[m][v] = 0;
+{% if AHEAD % 2 %}
+            FOR_EACH_SUM(m, v) if (v * WIDTH % LINE(result.out) == 0) PREFETCH(result.out + pixels[m].result + TILE_M * RESULT_STRIDE_W * PHASES_W + group * FILTERS + filter + v * WIDTH);
+{% endif %}
+{% if AHEAD // 2 %}
+            const index_t share = CEIL_DIV(CEIL_DIV(CHANNELS, LINE(source)), BLOCK_N / PANEL) * LINE(source), from = (filter - first_filter) / PANEL * share;
+            for (index_t c = from; c < min(from + share, CHANNELS); c += LINE(source))
+                UNROLL for (int m = 0; m < TILE_M; m++) PREFETCH(source + source_offset(sizes, pixels[m].n, pixels[m].d, pixels[m].h + (TAPS_H - 1) * TAP_STEP_H, pixels[m].w + TILE_M * STEP_W) + group * CHANNELS + c);
+{% endif %}
+{% if STAGED %}
+            multiply(sums, patches, packed + filter * PATCH_WORDS, sizes);
+{% else %}
+            if (inside || !PADDED)
+                multiply_inside(sums, source + group * CHANNELS, pixels, packed + filter * PATCH_WORDS, sizes);
+            else
+                multiply_at_border(sums, source + group * CHANNELS, {{ "zeros" if PADDED else "0" }}, pixels, packed + filter * PATCH_WORDS, sizes);
+{% endif %}
+            store_tile(result, sizes, pixels, group * FILTERS + filter, FILTERS - filter, sums);
+        }
+    }
+}

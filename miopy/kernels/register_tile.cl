@@ -1,0 +1,35 @@
+{# The innermost loop of the CPU's dense kernels: TILE_M x TILE_VECTORS vectors of sums that stay in registers, while
+   one word of each of TILE_M rows is broadcast and multiplied with the vectors of a panel. A word is one element, or
+   the DOT elements that a dot-product instruction takes (solvers/steps/register_tile.py). #}
+{% from "elements.cl" import multiply_add with context %}
+{% from "x86.cl" import dot_product with context %}
+
+{# `source_in_rows` says which operand the rows hold; the panel holds the other. #}
+{% macro register_tile(arithmetic, row_space, panel_space, source_in_rows=true) %}
+#define PANEL (TILE_VECTORS * WIDTH)
+#define DOT {{ arithmetic.depth }}
+typedef {{ c_type(arithmetic.word) }} word_t;
+typedef {{ c_type(arithmetic.word, WIDTH) }} word_v;
+typedef {{ c_type(arithmetic.accumulator, WIDTH) }} sum_v;
+// Words are read from memory that was written as elements.
+typedef word_t __attribute__((may_alias, aligned({{ size_of(arithmetic.source) }}))) any_word_t;
+{% if arithmetic.instruction %}
+{{ dot_product("multiply_add", arithmetic.instruction, WIDTH) }}
+{% else %}
+{{ multiply_add("multiply_add", arithmetic.accumulator, WIDTH) }}
+{% endif %}
+
+#define FOR_EACH_SUM(m, v) UNROLL for (int m = 0; m < TILE_M; m++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+
+INLINE void accumulate(sum_v sums[TILE_M][TILE_VECTORS], {{ row_space }} const any_word_t *rows[TILE_M], {{ panel_space }} const word_t *panel, long words) {
+    _Pragma("unroll 4") for (long k = 0; k < words; k++) {
+        word_v vectors[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = vload{{ WIDTH }}(v, panel + k * PANEL);
+        UNROLL for (int m = 0; m < TILE_M; m++) {
+            const word_v word = rows[m][k];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                sums[m][v] = multiply_add({{ "word, vectors[v]" if source_in_rows != arithmetic.weights_first else "vectors[v], word" }}, sums[m][v]);
+        }
+    }
+}
+{% endmacro %}

@@ -1,0 +1,82 @@
+"""The CPU's depthwise convolution for small filters with the channels last (kernels/depthwise_rows.cl)."""
+
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import cpu
+from miopy.solvers.steps.depthwise_packing import packed_by_tap
+from miopy.solvers.steps.depthwise_slide import slide_constants, slide_cycles, why_not_across_channels
+from miopy.solvers.steps.gemm import PACKED
+from miopy.solvers.steps.grid import ceil_div, least_bytes, traffic_seconds, widest
+from miopy.solvers.steps.sweep import sweep_of
+
+_MOST_TAPS = 11
+
+
+class DepthwiseRows(Solver):
+    """Forward and backward-data. It streams through the tensors in the order of memory."""
+
+    name = "DepthwiseRows"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := why_not_across_channels(problem, device):
+            return reason
+        along_w = sweep_of(problem).slides[2]
+        if not problem.layout.endswith("C"):
+            return "it needs the channels last"
+        if {phase.taps for phase in along_w.phases} not in [{taps} for taps in range(1, _MOST_TAPS + 1)]:
+            return f"it unrolls at most {_MOST_TAPS} taps along W, as many in each stride phase"
+        return None
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = sweep_of(problem)
+        width = widest(cpu.native_width(device, problem.accumulator), sweep.groups)
+        items = covering((1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14), sweep.slides[2].count)
+        return Space({"width": (width,), "item_w": items, "ahead": (0, 1, 2, 4)})
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        # Tensors that the last cache holds arrive in time by themselves.
+        ahead = 2 * (least_bytes(problem) > 4e6 * device.compute_units)
+        configs = [
+            each for each in self.space(problem, device) if each.ahead == ahead and each.item_w <= 14 - 3 * ahead
+        ]
+        return min(configs, key=lambda config: _seconds(problem, device, config))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        packing, sweep = packed_by_tap(problem, device)
+        span, items = _split(problem, device)
+        launch = cpu.sweep_launch(
+            "depthwise_rows",
+            problem,
+            sweep,
+            (PACKED,),
+            items,
+            constants=slide_constants(sweep.slides[2], config) | {"AHEAD": config.ahead},
+            sizes={"SPAN": span},
+            context={},
+            seconds=_seconds(problem, device, config),
+        )
+        return packing + Plan((launch,)) + border_plan(problem, device)
+
+
+def _split(problem: ConvProblem, device: Device) -> tuple[int, int]:
+    """The rows of a work-item, and how many items there are."""
+    sweep = sweep_of(problem)
+    rows = sweep.pixels // sweep.slides[2].count * sweep.phases
+    span = ceil_div(rows, 8 * device.compute_units)
+    return span, ceil_div(rows, span)
+
+
+def _seconds(problem: ConvProblem, device: Device, config: Config) -> float:
+    sweep = sweep_of(problem)
+    along_w = sweep.slides[2]
+    tiles = ceil_div(along_w.count, config.item_w)
+    per_row = slide_cycles(along_w, device, config.item_w, along_w.most_taps)
+    # The tiles at both ends check every cell.
+    per_row += min(2 / tiles, 1) * 0.7 * along_w.span(config.item_w)
+    per_tile = sweep.mean_taps / along_w.most_taps * 1.3 * per_row + 6 + 1.5 * config.item_w
+    cycles = sweep.pixels / along_w.count * sweep.phases * tiles * (30 + sweep.groups / config.width * per_tile)
+    return cpu.seconds(device, cycles, _split(problem, device)[1], traffic_seconds(problem, device))

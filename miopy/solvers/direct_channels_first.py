@@ -1,0 +1,146 @@
+"""The CPU's dense convolution with the channels first (kernels/direct_channels_first.cl)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import cpu, gemm, register_tile
+from miopy.solvers.steps.gathering import Panels
+from miopy.solvers.steps.grid import ceil_div, round_up, traffic_seconds
+from miopy.solvers.steps.matrix import Axis
+from miopy.solvers.steps.register_tile import Arithmetic, panel_of
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_not_a_sweep
+from miopy.solvers.steps.view import gemm_view, weight_matrix
+
+# What the kernel keeps of each pixel beside its patch.
+_PIXEL_BYTES = 64
+
+
+class DirectChannelsFirst(Solver):
+    """Forward and backward-data in any type. It reads OIHW weights where they lie, and needs no workspace."""
+
+    name = "DirectChannelsFirst"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem):
+            return reason
+        if problem.layout.endswith("C"):
+            return "it needs the channels first"
+        return None if _Product(problem, device).fits(16) else "the patches of 16 pixels must fit a thread's stack"
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        product = _Product(problem, device)
+        choices = {
+            "block_m": covering((32, 64, 128, 256, 512, 1024, 4096), product.sweep.filters),
+            "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024), product.sweep.pixels),
+            "ahead": (0, 1, 2, 3),
+            "streams": (4, 8, 16, 32, 64),
+        }
+        return product.tiles.extended(choices, lambda config: product.fits(round_up(config.block_n, panel_of(config))))
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        product, space = _Product(problem, device), self.space(problem, device)
+        fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
+        configs = [
+            Config(tile, block_m=block_m, block_n=block_n, ahead=0, streams=16)
+            for tile in register_tile.likely_tiles(product.tiles, product.sweep.pixels)
+            for block_m in space.choices["block_m"]
+            for block_n in [size for size in space.choices["block_n"] if size <= max(fitting, 16)][-3:]
+        ]
+        return min(filter(space.allows, configs), key=product.seconds, default=None) or next(iter(space))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        product = _Product(problem, device)
+        sweep, arithmetic = product.sweep, product.arithmetic
+        taps_first = arithmetic.depth > 1
+        weights, packing = weight_matrix(problem, sweep_of(problem), taps_first), Plan()
+        in_rows = weights.inner.axes == (Axis(sweep.patch, 1),) and sweep.w_filter == sweep.patch
+        if not (in_rows and problem.direction == "forward" and weights.dtype == arithmetic.weights):
+            view = gemm_view(problem, device).with_operand("a", weights)
+            packing, view = gemm.packed(view, device, Panels(sweep.filters, sweep.patch), arithmetic.weights)
+            weights = view.a
+        block_m, block_n, items = product.blocks(config)
+        constants = {
+            "PATCH_WORDS": product.patch_words,
+            "TAPS_FIRST": taps_first,
+            "LANE_STEP": sweep.slides[2].step,
+            "MOST_VECTORS": round_up(config.block_n, panel_of(config)) // config.width,
+            "STREAMS": config.streams,
+            "AHEAD": config.ahead,
+        }
+        launch = cpu.sweep_launch(
+            "direct_channels_first",
+            problem,
+            sweep,
+            (weights.buffer,),
+            items,
+            constants=register_tile.tile_constants(config) | constants,
+            sizes={"BLOCK_M": block_m, "BLOCK_N": block_n},
+            context={"arithmetic": arithmetic, "padded_axes": sweep.padded_axes},
+            seconds=product.seconds(config),
+        )
+        return packing + Plan((launch,)) + border_plan(problem, device)
+
+
+@dataclass(frozen=True)
+class _Product:
+    problem: ConvProblem
+    device: Device
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        return sweep_of(self.problem).flattened()
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        fastest = register_tile.arithmetic_of(self.problem, self.device)
+        return Arithmetic.plain(fastest.accumulator) if self.sweep.channels % fastest.depth else fastest
+
+    @cached_property
+    def patch_words(self) -> int:
+        return self.sweep.patch // self.arithmetic.depth
+
+    @cached_property
+    def tiles(self) -> Space:
+        return register_tile.tile_space(self.device, self.arithmetic, self.sweep.filters, self.sweep.pixels)
+
+    @cached_property
+    def traffic(self) -> float:
+        return traffic_seconds(self.problem, self.device)
+
+    def fits(self, pixels: int) -> bool:
+        return pixels * (self.patch_words * self.arithmetic.word_bytes + _PIXEL_BYTES) <= cpu.MOST_PRIVATE_BYTES
+
+    def blocks(self, config: Config) -> tuple[int, int, int]:
+        """The filters and the pixels of a work-item, and how many items there are."""
+        sweep = self.sweep
+        block_m = round_up(ceil_div(sweep.filters, ceil_div(sweep.filters, config.block_m)), config.tile_m)
+        others = sweep.groups * sweep.phases * ceil_div(sweep.filters, block_m)
+        block_n = cpu.even_block(sweep.pixels, config.block_n, panel_of(config), self.device, others)
+        return block_m, block_n, others * ceil_div(sweep.pixels, block_n)
+
+    def seconds(self, config: Config) -> float:
+        sweep, along_w = self.sweep, self.sweep.slides[2]
+        block_m, block_n, items = self.blocks(config)
+        elements, sums = sweep.mean_taps * sweep.channels, config.tile_m * config.tile_vectors
+        words = elements / self.arithmetic.depth
+        # The share of vectors that reach over the end of a row, or of an image.
+        row_breaks = min(config.width / along_w.count, 1)
+        image_breaks = 1 if sweep.phases > 1 else min(config.width * sweep.batch / sweep.pixels, 1)
+        continuous = along_w.step == 1 and along_w.count == along_w.source_size
+        reading = (1.5, 2.5, config.width)[min(along_w.step, 3) - 1] + 6 * (image_breaks if continuous else row_breaks)
+        per_vector = elements * (reading + 8 / min(sweep.channels, 16)) + 20 + 10 * config.width * row_breaks
+        per_tile = words * register_tile.step_cycles(self.arithmetic, config) + 10
+        per_tile += sums * (1.5 + 2 * config.width * image_breaks)
+        per_panel = ceil_div(sweep.filters, config.tile_m) * per_tile
+        per_panel += ceil_div(sweep.filters, block_m) * config.tile_vectors * per_vector
+        waiting = items * words * block_m * self.arithmetic.word_bytes / 100
+        # A panel too large for the cache is read from the next one.
+        spill = 1 + 0.1 * (panel_of(config) * words * self.arithmetic.word_bytes > 1.5 * self.device.block_bytes)
+        cycles = sweep.groups * sweep.phases * ceil_div(sweep.pixels, panel_of(config)) * per_panel * spill + waiting
+        return cpu.seconds(self.device, cycles, items, self.traffic)

@@ -1,0 +1,151 @@
+"""The CPU's dense convolution with the channels last (kernels/direct_channels_last.cl)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, at_most, covering
+from miopy.solvers.steps import cpu, gemm, register_tile
+from miopy.solvers.steps.gathering import Panels
+from miopy.solvers.steps.grid import ceil_div, fill_zero, round_up, traffic_seconds
+from miopy.solvers.steps.register_tile import Arithmetic, panel_of
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_not_a_sweep
+from miopy.solvers.steps.view import gemm_view
+
+_ZEROS = "zeros"
+
+
+class DirectChannelsLast(Solver):
+    """Forward and backward-data in any type. It reads the input where it lies, and needs no workspace."""
+
+    name = "DirectChannelsLast"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem):
+            return reason
+        if not problem.layout.endswith("C"):
+            return "it needs the channels last"
+        product = _Product(problem, device)
+        return None if product.stagings(1) else "one patch must fit a thread's stack, unless it needs no conversion"
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        product = _Product(problem, device)
+        choices = {
+            "block_m": covering((24, 48, 96, 192, 384, 768, 1536), product.sweep.pixels),
+            "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), product.sweep.filters),
+            "staged": product.stagings(1),
+            "ahead": (0, 1, 2, 3),
+        }
+        return product.tiles.extended(choices, lambda config: config.staged in product.stagings(config.tile_m))
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        product, space = _Product(problem, device), self.space(problem, device)
+        fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
+        block_n = at_most(space.choices["block_n"], fitting)
+        configs = [
+            Config(tile, block_m=block_m, block_n=block_n, staged=staged, ahead=0)
+            for tile in register_tile.likely_tiles(product.tiles, product.sweep.filters)
+            for block_m in space.choices["block_m"]
+            for staged in product.stagings(tile.tile_m)
+        ]
+        return min(configs, key=product.seconds, default=None) or next(iter(space))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        product = _Product(problem, device)
+        sweep, arithmetic = product.sweep, product.arithmetic
+        layout = Panels(sweep.filters, product.patch_words * arithmetic.depth, panel_of(config), arithmetic.depth)
+        packing, _ = gemm.packed(gemm_view(problem, device), device, layout, arithmetic.weights)
+        padded = not config.staged and bool(sweep.padded_axes)
+        if padded:
+            zeros = fill_zero(_ZEROS, "int64", sweep.channels, device)
+            packing += Plan(packing=(zeros,), packed={_ZEROS: 8 * sweep.channels})
+        block_m, block_n, items = product.blocks(config)
+        constants = {
+            "STAGED": config.staged,
+            "PADDED": padded,
+            "PATCH_WORDS": product.patch_words,
+            "AHEAD": config.ahead,
+        }
+        launch = cpu.sweep_launch(
+            "direct_channels_last",
+            problem,
+            sweep,
+            (gemm.PACKED, *[_ZEROS] * padded),
+            items,
+            constants=register_tile.tile_constants(config) | constants,
+            sizes={"BLOCK_M": block_m, "BLOCK_N": block_n},
+            context={"arithmetic": arithmetic},
+            seconds=product.seconds(config),
+        )
+        return packing + Plan((launch,)) + border_plan(problem, device)
+
+
+@dataclass(frozen=True)
+class _Product:
+    problem: ConvProblem
+    device: Device
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        return sweep_of(self.problem).flattened()
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return register_tile.arithmetic_of(self.problem, self.device)
+
+    @cached_property
+    def patch_words(self) -> int:
+        return ceil_div(self.sweep.patch, self.arithmetic.depth)
+
+    @cached_property
+    def tiles(self) -> Space:
+        return register_tile.tile_space(self.device, self.arithmetic, self.sweep.pixels, self.sweep.filters)
+
+    @cached_property
+    def traffic(self) -> float:
+        return traffic_seconds(self.problem, self.device)
+
+    def stagings(self, tile_m: int) -> list[int]:
+        """The legal values of `staged`."""
+        in_place = self.problem.dtype == self.arithmetic.source and self.sweep.channels % self.arithmetic.depth == 0
+        fits = tile_m * self.patch_words * self.arithmetic.word_bytes <= cpu.MOST_PRIVATE_BYTES
+        return [0] * in_place + [1] * fits
+
+    def blocks(self, config: Config) -> tuple[int, int, int]:
+        """The pixels and the filters of a work-item, and how many items there are."""
+        sweep, device = self.sweep, self.device
+        block_m = round_up(config.block_m, config.tile_m)
+        others = sweep.groups * sweep.phases
+        if config.block_n < sweep.filters or sweep.pixels <= block_m:
+            block_n = cpu.even_block(
+                sweep.filters, config.block_n, panel_of(config), device, others * ceil_div(sweep.pixels, block_m)
+            )
+        else:
+            block_n = round_up(sweep.filters, panel_of(config))
+        others *= ceil_div(sweep.filters, block_n)
+        block_m = cpu.even_block(sweep.pixels, block_m, config.tile_m, device, others)
+        return block_m, block_n, others * ceil_div(sweep.pixels, block_m)
+
+    def seconds(self, config: Config) -> float:
+        sweep, width, panel = self.sweep, self.device.vector_width, panel_of(config)
+        block_m, block_n, items = self.blocks(config)
+        words, sums = sweep.mean_taps * sweep.channels / self.arithmetic.depth, config.tile_m * config.tile_vectors
+        panels = ceil_div(sweep.filters, panel)
+        per_panel = words * register_tile.step_cycles(self.arithmetic, config) + 10 + 1.2 * sums
+        # Sums that leave one by one, at the end of the filters.
+        per_tile = panels * per_panel + config.tile_m * (sweep.filters % panel > 0) * (8 + sweep.filters % 4 * 3)
+        per_pixel, runs = 4.0, sweep.mean_taps / (sweep.slides[2].most_taps if sweep.groups == 1 else 1)
+        if config.staged:
+            per_pixel += 16 + 12 * runs + 1.5 * words / width
+        else:
+            at_border = min(sum(slide.span(1) / slide.source_size for slide in sweep.slides if slide.leaves_source), 1)
+            per_tile += panels * ((runs - 1) * 6 + at_border * sweep.mean_taps * (10 + 3 * config.tile_m))
+        per_tile += ceil_div(sweep.filters, block_n) * config.tile_m * per_pixel
+        # Each item waits for its weights once, unless they all stay in the cache.
+        waiting = (block_n < sweep.filters) * items * words * block_n * self.arithmetic.word_bytes / 40
+        cycles = sweep.groups * sweep.phases * ceil_div(sweep.pixels, config.tile_m) * per_tile + waiting
+        return cpu.seconds(self.device, cycles, items, self.traffic)

@@ -1,0 +1,72 @@
+"""What the CPU's own kernels share: their launch, the split over the cores, and the time that a split takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from miopy import dtypes, layouts
+from miopy.device import Device
+from miopy.plan import Launch, Size
+from miopy.problem import ConvProblem
+from miopy.solvers.steps.epilogue import epilogue_of
+from miopy.solvers.steps.grid import ceil_div, round_up, smooth_max
+from miopy.solvers.steps.sweep import Sweep
+
+# What a work-item may keep on its thread's stack.
+MOST_PRIVATE_BYTES = 1 << 20
+_ITEM_CYCLES = 200
+
+
+def why_not_cpu(problem: ConvProblem, device: Device) -> str | None:
+    if not device.is_cpu:
+        return "it is written for CPUs"
+    return "it does not read NCHW4" if problem.layout == layouts.QUADS else None
+
+
+def native_width(device: Device, dtype: str) -> int:
+    return max(device.vector_width * 4 // dtypes.size_of(dtype), 2)
+
+
+def even_block(extent: int, most: int, step: int, device: Device, others: int = 1) -> int:
+    """A multiple of `step`, near `most`, that cuts the extent into equal blocks that the cores can share evenly.
+
+    Each block is `others` work-items.
+    """
+    steps = max(ceil_div(extent, step), 1)
+    blocks = ceil_div(steps, ceil_div(most, step))
+    if blocks * others % device.compute_units:
+        blocks = round_up(blocks, ceil_div(device.compute_units, others))
+    return ceil_div(steps, blocks) * step
+
+
+def seconds(device: Device, cycles: float, items: int, traffic: float = 0.0) -> float:
+    """The time of `cycles` in all, in equal work-items, beside `traffic` seconds of memory's."""
+    balance = (round_up(items, device.compute_units) + 0.02 * device.compute_units) / items
+    cycles_per_second = device.nominal_flops / (4 * device.vector_width)
+    return device.launch_seconds + smooth_max((cycles + _ITEM_CYCLES * items) * balance / cycles_per_second, traffic)
+
+
+def sweep_launch(
+    kernel: str,
+    problem: ConvProblem,
+    sweep: Sweep,
+    buffers: tuple[str, ...],
+    items: int,
+    *,
+    constants: Mapping[str, int],
+    sizes: Mapping[str, Size],
+    context: Mapping[str, Any],
+    seconds: float,
+) -> Launch:
+    """A launch of a kernel that includes kernels/cpu_sweep.cl. It takes the source, `buffers`, and the epilogue's."""
+    source, epilogue = problem.operands[0], epilogue_of(problem)
+    return Launch(
+        kernel,
+        (source, *buffers, *epilogue.buffers),
+        items,
+        group_size=1,
+        constants=constants,
+        sizes={**sweep.sizes(), "SOURCE_ELEMENTS": problem.elements_of(source), **sizes},
+        context={**sweep.context(problem), "epilogue": epilogue, **context},
+        wide=sweep.wide,
+        seconds=seconds,
+    )

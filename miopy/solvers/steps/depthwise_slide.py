@@ -1,0 +1,33 @@
+"""What the CPU's depthwise solvers share (kernels/depthwise_slide.cl)."""
+
+from miopy.device import Device
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config
+from miopy.solvers.steps import cpu
+from miopy.solvers.steps.sweep import Slide, sweep_of, why_not_a_sweep
+
+
+def why_not_across_channels(problem: ConvProblem, device: Device) -> str | None:
+    if reason := cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem):
+        return reason
+    sweep = sweep_of(problem)
+    if sweep.channels > 1 or sweep.filters > 1 or sweep.groups < 2:
+        return "it needs several groups, each of one input and one output channel"
+    return None
+
+
+def slide_constants(along_w: Slide, config: Config) -> dict[str, int]:
+    return {
+        "WIDTH": config.width,
+        "ITEM_W": config.item_w,
+        "MOST_TAPS_W": along_w.most_taps,
+        "WINDOW_STEP": along_w.step,
+        "WINDOW_TAP_STEP": along_w.tap_step,
+    }
+
+
+def slide_cycles(along_w: Slide, device: Device, item_w: int, taps: int) -> float:
+    """To add a block of taps to an item's sums: bound by multiply-adds, by loads, or by one sum's latency."""
+    loads = taps + min((item_w - 1) * along_w.step + (taps - 1) * along_w.tap_step + 1, item_w * taps)
+    spills = max(item_w + taps + 1 - device.vector_registers, 0) * item_w
+    return max(item_w * taps / 2, (loads + spills) / 2, 3.6 * taps) + 0.1 * loads + 1
