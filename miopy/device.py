@@ -32,6 +32,8 @@ class Device:
     instructions: Container[str] = field(default=(), compare=False, repr=False)
     # For tests: plain OpenCL stands in for those.
     emulated_instructions: bool = False
+    # Plan for kernels that many shapes share: keep the batch and the extents out of a launch's constants.
+    shapes_vary: bool = False
 
     @property
     def is_cpu(self) -> bool:

@@ -47,7 +47,7 @@ def render(launch: Launch, device: Device) -> Source:
         "device": device,
         "launch": launch,
         "run_time": _run_time_sizes(launch),
-        "per_phase": {name: size.values for name, size in launch.sizes.items() if isinstance(size, PerPhase)},
+        "per_phase": {name: size for name, size in launch.sizes.items() if isinstance(size, PerPhase)},
         "fixed": {name: size for name, size in launch.sizes.items() if isinstance(size, int)},
     }
     if launch.source is None:
@@ -60,7 +60,8 @@ def render(launch: Launch, device: Device) -> Source:
 
 def sizes_argument(launch: Launch) -> bytes:
     """The kernel's last argument: the `Sizes` struct that the prelude declares."""
-    values = [0, *_run_time_sizes(launch).values()]
+    tables = [size.values for size in launch.sizes.values() if isinstance(size, PerPhase) and size.run_time]
+    values = [0, *_run_time_sizes(launch).values(), *(value for table in tables for value in table)]
     return struct.pack(f"={len(values)}{'q' if launch.wide else 'i'}", *values)
 
 

@@ -11,6 +11,9 @@ typedef struct {
 {% for name in run_time %}
     index_t {{ name | lower }};
 {% endfor %}
+{% for name, size in per_phase.items() if size.run_time %}
+    index_t {{ name | lower }}[{{ size.values | length }}];
+{% endfor %}
 } Sizes;
 
 #define GROUP_SIZE {{ launch.group_size }}
@@ -23,9 +26,13 @@ typedef struct {
 {% for name in run_time %}
 #define {{ name }} (sizes.{{ name | lower }})
 {% endfor %}
-{% for name, values in per_phase.items() %}
-constant index_t {{ name }}_BY_PHASE[] = { {{ values | join(", ") }} };
+{% for name, size in per_phase.items() %}
+{% if size.run_time %}
+#define {{ name }} (sizes.{{ name | lower }}[sizes.phase])
+{% else %}
+constant index_t {{ name }}_BY_PHASE[] = { {{ size.values | join(", ") }} };
 #define {{ name }} ({{ name }}_BY_PHASE[sizes.phase])
+{% endif %}
 {% endfor %}
 
 #define INLINE static inline __attribute__((always_inline))

@@ -26,7 +26,7 @@ def space(view: GemmView, device: Device) -> Space:
 
     def allows(config: Config) -> bool:
         registers = (config.tile_m + 1) * config.tile_vectors + 1
-        block_m, block_n, block_k = _blocking(view, config)
+        block_m, block_n, block_k = _blocking(view, device, config)
         private = (block_m + 16) * (block_k + 16) + block_m * block_n + block_k * _panel(config)
         return registers <= device.vector_registers and private * size <= _MOST_PRIVATE_BYTES
 
@@ -83,12 +83,17 @@ def _evened(extent: int, most: int, step: int) -> int:
     return round_up(evened(extent, round_up(most, step)), step)
 
 
-def _blocking(view: GemmView, config: Config) -> tuple[int, int, int]:
+def _blocking(view: GemmView, device: Device, config: Config) -> tuple[int, int, int]:
     step_m = config.tile_m if _stages_along_depth(view.a) else math.lcm(config.tile_m, config.width)
+    rows, columns, depth = view.most_rows, view.most_columns, _share(view, config)
+    if device.shapes_vary and view.pixels_are_depth:
+        depth = config.block_k
+    elif device.shapes_vary:
+        rows, columns = (config.block_m, columns) if view.patches == "a" else (rows, config.block_n)
     return (
-        _evened(view.most_rows, config.block_m, step_m),
-        _evened(view.most_columns, config.block_n, _panel(config)),
-        _evened(_share(view, config), config.block_k, config.width),
+        _evened(rows, config.block_m, step_m),
+        _evened(columns, config.block_n, _panel(config)),
+        _evened(depth, config.block_k, config.width),
     )
 
 
@@ -101,7 +106,7 @@ def _stages_along_depth(matrix: Matrix) -> bool:
 
 
 def blocks(view: GemmView, device: Device, config: Config) -> int:
-    return view.blocks(*_blocking(view, config)[:2])
+    return view.blocks(*_blocking(view, device, config)[:2])
 
 
 def _copy_cycles(matrix: Matrix, along_depth: bool, width: int) -> float:
@@ -113,7 +118,7 @@ def _copy_cycles(matrix: Matrix, along_depth: bool, width: int) -> float:
 
 
 def seconds(view: GemmView, device: Device, config: Config) -> float:
-    block_m, block_n, block_k = _blocking(view, config)
+    block_m, block_n, block_k = _blocking(view, device, config)
     rows, columns = round_up(view.most_rows, config.tile_m), round_up(view.most_columns, _panel(config))
     row_blocks, column_blocks = ceil_div(rows, block_m), ceil_div(columns, block_n)
     sums = config.tile_m * config.tile_vectors
@@ -134,7 +139,7 @@ def seconds(view: GemmView, device: Device, config: Config) -> float:
 
 
 def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -> Launch:
-    block_m, block_n, block_k = _blocking(view, config)
+    block_m, block_n, block_k = _blocking(view, device, config)
     in_panels = view.weights == "b" and config.pack and (view.quads or view.b.dtype == view.accumulator)
     return Launch(
         "gemm_vector",
