@@ -11,6 +11,7 @@
 {% include "depthwise_slide.cl" %}
 {{ finisher("finish_vector", epilogue, WIDTH, true) }}
 {{ reader("read", source_dtype, epilogue.accumulator, WIDTH) }}
+{{ reader("read_w", epilogue.accumulator, epilogue.accumulator, WIDTH) }}
 
 // `clear` promises that no cell along W lies in the padding or past the result's end.
 INLINE void compute_cells(Result result, global const source_t *image, global const sum_t *w, Sizes sizes, Pixel pixel, int count, const bool clear) {
@@ -24,7 +25,7 @@ INLINE void compute_cells(Result result, global const source_t *image, global co
                 const index_t d = wrap(pixel.d + tap_d * TAP_STEP_D, SOURCE_D), h = wrap(pixel.h + tap_h * TAP_STEP_H, SOURCE_H);
                 global const source_t *row = image + source_offset(sizes, 0, d, h, 0) + channel;
                 global const sum_t *taps = w + W_OFFSET + tap_d * W_STRIDE_D + tap_h * W_STRIDE_H + channel;
-{% set weight = "vload%d(0, taps + %%d * W_STRIDE_W)" % WIDTH %}
+{% set weight = "read_w(taps + %d * W_STRIDE_W)" %}
                 if (clear) {
                     row += pixel.w * SOURCE_STRIDE_W;
                     {{ slide(MOST_TAPS_W, weight, "read(row + %d * (long)SOURCE_STRIDE_W)") | indent(20) | trim }}

@@ -126,7 +126,7 @@ class _Product:
 
     def seconds(self, config: Config) -> float:
         sweep, along_w = self.sweep, self.sweep.slides[2]
-        block_m, block_n, items = self.blocks(config)
+        block_m, _, items = self.blocks(config)
         elements, sums = sweep.mean_taps * sweep.channels, config.tile_m * config.tile_vectors
         words = elements / self.arithmetic.depth
         # The share of vectors that reach over the end of a row, or of an image.

@@ -132,7 +132,7 @@ class _Product:
 
     def seconds(self, config: Config) -> float:
         sweep, width, panel = self.sweep, self.device.vector_width, panel_of(config)
-        block_m, block_n, items = self.blocks(config)
+        _, block_n, items = self.blocks(config)
         words, sums = sweep.mean_taps * sweep.channels / self.arithmetic.depth, config.tile_m * config.tile_vectors
         panels = ceil_div(sweep.filters, panel)
         per_panel = words * register_tile.step_cycles(self.arithmetic, config) + 10 + 1.2 * sums

@@ -1,6 +1,6 @@
 """Winograd's algorithm for CPUs, in one kernel (kernels/winograd_fused.cl)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from miopy.device import Device
@@ -10,6 +10,7 @@ from miopy.solvers.base import Solver, Traits
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
+from miopy.solvers.steps.geometry import WIDE_ELEMENTS
 from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up, traffic_seconds
 from miopy.solvers.steps.register_tile import Arithmetic, panel_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
@@ -96,6 +97,7 @@ class WinogradFused(Solver):
             context={"arithmetic": _ARITHMETIC},
             seconds=tiling.seconds(config),
         )
+        launch = replace(launch, wide=launch.wide or max(scratch, tiling.panel_floats(config)) >= WIDE_ELEMENTS)
         plan = Plan((launch,), {_SCRATCH: 4 * scratch * items})
         if config.pack:
             panels = sweep.groups * ceil_div(sweep.filters, panel_of(config))
