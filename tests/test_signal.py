@@ -59,6 +59,7 @@ def on_reference(monkeypatch):
     monkeypatch.setattr(direct, "convolution_forward", forward)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:scipy")
 @settings(max_examples=300)
 @given(generators)
 def test_any_shapes_types_and_modes(on_reference, generator):
@@ -100,14 +101,22 @@ def test_on_the_device(handle, name, mode, first, second):
 @pytest.mark.parametrize(
     ("first", "second", "dtype"),
     [
-        ((9001,), (64,), "float32"),
+        ((150_001,), (64,), "float32"),
+        ((3000,), (1,), "float32"),
         ((33,), (5000,), "complex128"),
-        ((3, 4000), (2, 9), "int16"),
-        ((4000, 5), (8, 3), "f8"),
+        ((3, 30_000), (2, 9), "int16"),
+        ((300, 530), (4, 3), "float64"),
+        ((50, 45, 60), (2, 1, 3), "complex64"),
     ],
 )
 def test_the_fft_in_blocks(mode, first, second, dtype):
     assert_as_scipy("correlate", sample(first, dtype), sample(second, dtype, 1), mode, "fft")
+
+
+def test_the_fft_with_a_filter_longer_than_a_block():
+    first, second = sample(700_000, "float64"), sample(70_000, "float64", 1)
+    expected = scipy_signal.fftconvolve(first, second, "same")
+    np.testing.assert_allclose(miopy.signal.convolve(first, second, "same", "fft"), expected, rtol=0, atol=1e-10)
 
 
 def test_lists_and_scalars(handle):
