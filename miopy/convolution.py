@@ -21,15 +21,18 @@ from miopy.dispatch import (
     out_spec,
     workspace_size,
 )
-from miopy.engine import Engine, remember
+from miopy.engine import SHARED_CALLS, Engine, remember
 from miopy.errors import BadParameterError
 from miopy.execution import Executable
 from miopy.handle import Handle, resolved
 from miopy.problem import ConvProblem
 from miopy.request import Request, Spec, describe, smallest_input
 from miopy.runtime.interface import Buffers
-from miopy.search import candidates
-from miopy.search.candidates import Candidate, FindResult
+from miopy.search import policy
+from miopy.search.candidates import FindResult, check_buffer
+from miopy.solvers import registry
+
+_MOST_PACKINGS = 16
 
 
 class Convolution:
@@ -87,12 +90,18 @@ class Convolution:
 
         self._handle = resolved(handle)
         self._home = self._handle._place_of(given["w"])
+        for name, array in given.items():
+            check_buffer(name, tuple(array.shape), int(array.nbytes), self._home.engine.device)
         self._arrays = {name: host.dense(self._handle._to_host(array)).copy() for name, array in given.items()}
         self._lock = threading.RLock()
         self._calls: dict[Hashable, Call] = {}
+        # Calls on kernels that many shapes share, and how many of each there have been.
+        self._passing_calls: dict[Hashable, tuple[Call, int]] = {}
+        self._first_shape: tuple[int, ...] | None = None
         # What `prepare` has promised, which is never evicted.
-        self._promised: dict[tuple[Engine, ConvProblem], Executable] = {}
+        self._promised: dict[tuple[Engine, ConvProblem], tuple[Executable, Buffers]] = {}
         self._buffers: dict[Hashable, Buffers] = {}
+        self._packed: dict[Hashable, Buffers] = {}
 
     def __call__(
         self,
@@ -110,7 +119,7 @@ class Convolution:
         workspace = self._workspace if workspace is None else workspace
         place = self._handle._place_of(x)
         key = (place.engine, (x.shape, x.dtype), residual_spec, None if out is None else out_spec(out))
-        call = self._calls.get(key) or self._prepare_call(place, key)
+        call = self._calls.get(key) or self._prepare_call(place, key, workspace)
         if workspace is not None and workspace_size(workspace) < call.executable.workspace_bytes:
             raise BadParameterError(
                 f"workspace has {workspace_size(workspace)} bytes; for x of shape {tuple(x.shape)} this layer needs "
@@ -142,15 +151,31 @@ class Convolution:
         """Describes a stand-in input, so that a mistake is reported where it was made."""
         self._describe(smallest_input(self._kind, self._specs["w"], self._options), None, None)
 
-    def _prepare_call(self, place: Place, key: tuple[Engine, Spec, Spec | None, Spec | None]) -> Call:
+    def _prepare_call(
+        self, place: Place, key: tuple[Engine, Spec, Spec | None, Spec | None], workspace: Array | None
+    ) -> Call:
         problem, shape = self._describe(*key[1:])
+        engine, limit = place.engine, self._handle.workspace_limit
         with self._lock:
-            executable = self._promised.get((place.engine, problem))
-            if executable is None:
-                place.refuse_if_capturing()
-            executable = executable or place.engine.executable(problem, self._solver, self._handle.workspace_limit)
+            if promised := self._promised.get((engine, problem)):
+                remember(self._calls, key, call := call_of(problem, shape, *promised))
+                return call
+            passing, count = self._passing_calls.get(key, (None, 0))
+            if passing and place.is_capturing():
+                return passing
+            place.refuse_if_capturing()
+            is_new = self._solver is None and count < SHARED_CALLS and self._first_shape not in (None, problem.x_shape)
+            shared = engine.shared_executable(problem, limit) if is_new else None
+            if shared and workspace is not None and workspace_size(workspace) < shared.workspace_bytes:
+                shared = None
+            executable = shared or engine.executable(problem, self._solver, limit)
             call = call_of(problem, shape, executable, self._weights(place, problem, executable))
-            remember(self._calls, key, call)
+            self._first_shape = self._first_shape or problem.x_shape
+            if shared:
+                remember(self._passing_calls, key, (call, count + 1))
+            else:
+                self._passing_calls.pop(key, None)
+                remember(self._calls, key, call)
         return call
 
     def _promise(self, x_shape: Sequence[int], dtype: Any) -> list[Executable]:
@@ -159,23 +184,18 @@ class Convolution:
         with self._lock:
             if (engine, plain) not in self._promised:
                 chosen = engine.choice(plain, self._solver, limit).candidate
-                for problem, candidate in (
-                    (with_residual, self._like(chosen, with_residual)),
-                    (plain, chosen),
-                ):
-                    executable = Executable(candidate.plan, engine.compiler)
-                    self._weights(self._home, problem, executable)
-                    self._promised[engine, problem] = executable
-                self._calls.clear()
-        return [self._promised[engine, problem] for problem in (plain, with_residual)]
-
-    def _like(self, chosen: Candidate, problem: ConvProblem) -> Candidate:
-        """A residual hardly changes the ranking, so it gets no search of its own unless it must."""
-        engine, limit = self._home.engine, self._handle.workspace_limit
-        same = candidates.stored_candidate(chosen.solver.name, chosen.config, problem, engine.device)
-        if same and candidates.fits(same.plan, engine.device, limit) and not engine.finder.stored(problem, limit):
-            return same
-        return engine.choice(problem, self._solver if same else None, limit).candidate
+                applies = not registry.refusal(chosen.solver, with_residual, engine.device)
+                twin = (
+                    policy.like(engine.finder, chosen, with_residual, limit)
+                    or engine.choice(with_residual, self._solver if applies else None, limit).candidate
+                )
+                for problem, candidate in ((with_residual, twin), (plain, chosen)):
+                    executable = engine.compiled(candidate)
+                    self._promised[engine, problem] = executable, self._weights(self._home, problem, executable)
+                for key, call in list(self._calls.items()):
+                    if call.problem in (plain, with_residual):
+                        del self._calls[key]
+        return [self._promised[engine, problem][0] for problem in (plain, with_residual)]
 
     def _weights(self, place: Place, problem: ConvProblem, executable: Executable) -> Buffers:
         """The weights, bias and activation on the device. Shapes whose plans pack alike share one packed copy."""
@@ -186,6 +206,6 @@ class Convolution:
                 name: place.stream.upload(host.dense(array, problem.accumulator if name == "bias" else None))
                 for name, array in self._arrays.items()
             }
-        if packed_key not in self._buffers:
-            self._buffers[packed_key] = executable.pack(place.stream, self._buffers[plain_key])
-        return self._buffers[plain_key] | self._buffers[packed_key]
+        if packed_key not in self._packed:
+            remember(self._packed, packed_key, executable.pack(place.stream, self._buffers[plain_key]), _MOST_PACKINGS)
+        return self._buffers[plain_key] | self._packed[packed_key]

@@ -13,7 +13,7 @@ from miopy import arguments, dtypes
 from miopy.activation import Activation, as_activation, parameter_array
 from miopy.arguments import Shape
 from miopy.arrays.place import Array, Call, Place
-from miopy.engine import remember
+from miopy.engine import SHARED_CALLS, remember
 from miopy.errors import BadParameterError
 from miopy.execution import Executable
 from miopy.handle import Handle, resolved
@@ -141,14 +141,22 @@ def dispatch(
         call = place.engine.calls.get(key)
     if call is None:
         limit = handle.workspace_limit if key[2] is None else min(key[2], handle.workspace_limit)
-        call = _prepare(place, Request(*request), checked_solver(solver), limit)
-        with place.engine.choosing:
-            remember(place.engine.calls, key, call)
+        call = _prepare(place, key, Request(*request), checked_solver(solver), limit)
     return place.run(call, arrays, out, workspace)
 
 
-def _prepare(place: Place, request: Request, solver: str | FindResult | None, limit: int) -> Call:
+def _prepare(place: Place, key: Hashable, request: Request, solver: str | FindResult | None, limit: int) -> Call:
+    engine = place.engine
+    call: Call | None = engine.passing_calls.get(key)
+    if call is not None and place.is_capturing():
+        return call
     place.refuse_if_capturing()
-    problem, shape = describe(request)
-    resident = activation_buffers(place, problem, as_activation(request.activation))
-    return call_of(problem, shape, place.engine.executable(problem, solver, limit), resident)
+    problem, shape = (call.problem, call.shape) if call else describe(request)
+    resident = call.resident if call else activation_buffers(place, problem, as_activation(request.activation))
+    with engine.choosing:
+        is_new = solver is None and engine.count_call(problem) <= SHARED_CALLS
+        shared = engine.shared_executable(problem, limit) if is_new else None
+        call = call_of(problem, shape, shared or engine.executable(problem, solver, limit), resident)
+        engine.passing_calls.pop(key, None)
+        remember(engine.passing_calls if shared else engine.calls, key, call)
+    return call

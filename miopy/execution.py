@@ -1,10 +1,15 @@
 """Compiles a plan once; binds buffers and launches on each call."""
 
 import contextlib
+import hashlib
+import json
 import logging
+import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from pathlib import Path
 
 from miopy.db.binaries import BinaryStore, binary_key
 from miopy.device import Device
@@ -19,8 +24,23 @@ _MOST_PROGRAMS = 512
 _log = logging.getLogger("miopy")
 
 
+def _package_stamp() -> str:
+    """Changes whenever a file that rendering may depend on does."""
+    files = (Path(folder, name) for folder, _, names in os.walk(Path(__file__).parent) for name in names)
+    ours = sorted((path.name, path.stat()) for path in files if path.suffix in (".py", ".cl"))
+    return repr([(name, status.st_size, status.st_mtime_ns) for name, status in ours])
+
+
+# Taken on import, so that it describes the code that runs even if the package is replaced meanwhile.
+_STAMP = _package_stamp()
+
+
 def invocation_of(launch: Launch, device: Device) -> Invocation:
-    return Invocation(render(launch, device), launch.buffers, launch.groups, launch.group_size, sizes_argument(launch))
+    return _invocation(launch, render(launch, device))
+
+
+def _invocation(launch: Launch, source: Source) -> Invocation:
+    return Invocation(source, launch.buffers, launch.groups, launch.group_size, sizes_argument(launch))
 
 
 class Compiler:
@@ -30,6 +50,39 @@ class Compiler:
         self.runtime, self.binaries, self._stats = runtime, binaries, stats
         self._programs: OrderedDict[Source, Program] = OrderedDict()
         self._lock = threading.Lock()
+        # As last seen.
+        self.seconds_per_compile = 0.5
+
+    def sources(self, plan: Plan) -> list[Source]:
+        """One for each launch, those that pack first."""
+        return [render(launch, self.runtime.device) for launch in (*plan.packing, *plan.launches)]
+
+    def kept_sources(self, plan: Plan) -> list[Source]:
+        """The same through the store, which saves a later process from parsing templates. For built-in solvers."""
+        key = hashlib.sha256(repr((_STAMP, self.runtime.device, plan)).encode()).hexdigest()[:40]
+        if content := self.binaries.get_sources(key):
+            distinct, places = json.loads(content)
+            return [Source(*distinct[place]) for place in places]
+        sources = self.sources(plan)
+        order = {source: place for place, source in enumerate(dict.fromkeys(sources))}
+        distinct = [(source.kernel, source.text, source.max_registers) for source in order]
+        self.binaries.put_sources(key, json.dumps([distinct, [order[source] for source in sources]]).encode())
+        return sources
+
+    def lacking(self, plan: Plan) -> set[Source]:
+        """What would have to be compiled."""
+        return {source for source in self.sources(plan) if not self._has(source)}
+
+    def is_ready(self, plan: Plan) -> bool:
+        # The last launches are the likeliest to differ between shapes.
+        return all(self._has(render(each, self.runtime.device)) for each in (*plan.packing, *plan.launches)[::-1])
+
+    def lost(self) -> int:
+        """How many of the programs in memory a later process would have to compile again."""
+        return sum(not self.binaries.has(binary_key(source, self.runtime.device)) for source in list(self._programs))
+
+    def _has(self, source: Source) -> bool:
+        return source in self._programs or self.binaries.has(binary_key(source, self.runtime.device))
 
     def steps(self, invocations: Sequence[Invocation]) -> list[Step]:
         return [self.runtime.step(self.program(each.source), each) for each in invocations if each.groups]
@@ -49,7 +102,9 @@ class Compiler:
             with contextlib.suppress(BuildError):  # A binary that the driver refuses is a miss.
                 return self.runtime.load(source, binary)
         _log.debug("compiling %s", source.kernel)
+        started = time.perf_counter()
         program, binary = self.runtime.build(source)
+        self.seconds_per_compile = (self.seconds_per_compile + time.perf_counter() - started) / 2
         self._stats.compiles += 1
         self.binaries.put(key, binary)
         return program
@@ -58,13 +113,14 @@ class Compiler:
 class Executable:
     """A plan, ready to launch."""
 
-    def __init__(self, plan: Plan, compiler: Compiler) -> None:
-        device = compiler.runtime.device
+    def __init__(self, plan: Plan, compiler: Compiler, keep_sources: bool = False) -> None:
         self.plan, self.workspace_bytes, self._regions = plan, plan.workspace_bytes, plan.regions
+        sources = compiler.kept_sources(plan) if keep_sources else compiler.sources(plan)
+        invocations = list(map(_invocation, (*plan.packing, *plan.launches), sources))
         # Equal for two plans exactly when they can share packed weights.
-        self.packing = tuple(invocation_of(launch, device) for launch in plan.packing)
+        self.packing = tuple(invocations[: len(plan.packing)])
         self._packing_steps = compiler.steps(self.packing)
-        self._steps = compiler.steps([invocation_of(launch, device) for launch in plan.launches])
+        self._steps = compiler.steps(invocations[len(plan.packing) :])
 
     def pack(self, stream: Stream, buffers: Buffers) -> Buffers:
         """New buffers with the packed weights, complete on return, so that any stream may read them."""

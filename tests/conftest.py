@@ -8,6 +8,7 @@ import zlib
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from support import disguised
+from toys import handles, only  # noqa: F401  (Fixtures.)
 
 import miopy
 from miopy import cli

@@ -17,18 +17,6 @@ SMALL = make_problem((1, 4, 16, 16), (4, 4, 2, 2), stride=2, direction="backward
 
 
 @pytest.fixture
-def handles(tmp_path):
-    """Makes handles on empty databases. They share the run's compiled kernels, to save time."""
-
-    def make(**settings):
-        handle = miopy.Handle(**settings)
-        handle._database.folder.path = tmp_path
-        return handle
-
-    return make
-
-
-@pytest.fixture
 def plug_in():
     yield miopy.register_solver
     registry.solvers().pop("PlugIn", None)
@@ -167,7 +155,7 @@ def test_scratch_stays_bounded_on_a_huge_image(handle, direction):
 
 
 def test_find_does_not_wait_for_a_hopeless_solver(handles, monkeypatch):
-    monkeypatch.setattr("miopy.search.finder._HOPELESS_SECONDS", 0)
+    monkeypatch.setattr("miopy.search.contest._HOPELESS_SECONDS", 0)
     problem, handle = make_problem((4, 32, 24, 24), (32, 32, 3, 3), True), handles()
     assert "DirectGeneral" not in [result.solver for result in miopy.find(problem, handle=handle)]
     assert "DirectGeneral: refused: not timed" in str(miopy.explain(problem, handle=handle))

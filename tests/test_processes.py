@@ -1,12 +1,20 @@
 """Real processes: reuse, forks, and homes or drivers that do not work."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import python
 
 import miopy
+from miopy.db.database import Database
+from miopy.db.folder import Folder
 from miopy.runtime import discovery
 from miopy.runtime.opencl import OpenCLRuntime
 
@@ -98,3 +106,105 @@ def test_a_driver_that_cannot_build_is_passed_over(handle, fresh, monkeypatch):
     monkeypatch.setattr(discovery, "matching", lambda wanted: [handle.queue.device] * 2)
     assert fresh().device == handle.device
     assert len(attempts) == 2
+
+
+FIND_FOR_EVER = """
+    import itertools, sys, miopy, toys
+    from miopy.solvers import registry
+    registry.solvers().clear()
+    miopy.register_solver(toys.Toy("Quick"))
+    # One kernel for every problem, so that the time goes into writing records.
+    plan = toys.Toy.plan
+    toys.Toy.plan = lambda *arguments: plan(*arguments).with_run_time_sizes()
+    for width in itertools.count(int(sys.argv[1]), 4):
+        miopy.find(toys.signal(width))
+        miopy.find(toys.signal(2), force=True)
+        print(width, flush=True)
+"""
+# Dies by SIGKILL with half of a record written.
+KILLED_MID_WRITE = """
+    import os, pathlib, signal
+    write = pathlib.Path.write_bytes
+    def half(path, content):
+        if b'"ranking"' not in content or b"  2\\n" not in content:
+            return write(path, content)
+        write(path, content[: len(content) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
+    pathlib.Path.write_bytes = half
+"""
+
+
+def test_writers_are_killed_and_no_finished_record_is_lost(tmp_path):
+    def start(code, first):
+        paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+        variables = os.environ | {"MIOPY_HOME": str(tmp_path), "PYTHONPATH": paths}
+        command = [sys.executable, "-c", textwrap.dedent(code), str(first)]
+        return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    writers = [start(FIND_FOR_EVER, first) for first in (100, 101, 102)]
+    try:
+        finished = [writer.stdout.readline() for writer in writers for _ in range(10)]
+        writers.append(start(KILLED_MID_WRITE + FIND_FOR_EVER, 103))
+        writers[-1].wait(120)
+    finally:
+        for writer in writers:
+            writer.kill()
+    for writer in writers:
+        finished += writer.stdout.readlines()
+        assert (writer.communicate()[1], writer.returncode) == ("", -signal.SIGKILL)
+    assert list(tmp_path.glob("find-db/*/*/.*.tmp"))
+    database = Database(Folder(tmp_path))
+    widths = {record.problem.x_shape[-1] for record in database.records()}
+    assert {2, 103, *map(int, finished)} <= widths
+    assert len(widths) == len(database.files())
+
+
+def test_eight_processes_build_the_same_kernel_at_once_on_pocl(tmp_path):
+    if not any(discovery.describe(device).driver_family == "PoCL" for device in discovery.devices()):
+        pytest.skip("needs PoCL")
+    code = """
+        import pathlib, sys, time, numpy as np, miopy
+        gate = pathlib.Path(sys.argv[1])
+        (gate / f"ready{sys.argv[2]}").touch()
+        while len(list(gate.glob("ready*"))) < 8:
+            time.sleep(0.05)
+        assert miopy.convolution_forward(np.ones(3), np.ones(3), solver="DirectGeneral") == 3
+    """
+    variables = {"MIOPY_DEVICE": "pocl", "MIOPY_HOME": tmp_path / "home", "POCL_CACHE_DIR": tmp_path / "pocl"}
+    with ThreadPoolExecutor(8) as pool:
+        for finished in pool.map(lambda place: python(code, tmp_path, place, timeout=400, **variables), range(8)):
+            assert finished.returncode == 0, finished.stderr
+
+
+def test_a_missing_home_is_made(tmp_path):
+    finished = python(CONVOLVE, MIOPY_HOME=tmp_path / "a" / "b", MIOPY_FIND_MODE="fast")
+    assert stats_of(finished)["compiles"] > 0
+    assert "Warning" not in finished.stderr
+    assert list(tmp_path.glob("a/b/kernels/*.bin"))
+
+
+# Root may write anywhere, until it gives up its capabilities.
+AS_A_PLAIN_USER = """
+    import ctypes
+    assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's capabilities")
+def test_a_read_only_home_gives_one_warning(tmp_path):
+    tmp_path.chmod(0o555)
+    folders = dict.fromkeys(("MIOPY_HOME", "HOME", "XDG_CACHE_HOME"), tmp_path)
+    finished = python(AS_A_PLAIN_USER + CONVOLVE, **folders)
+    assert stats_of(finished)["benchmarks"] > 0
+    assert finished.stderr.count("Warning: ") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_home_gives_one_warning_and_keeps_no_half_file(tmp_path, handle):
+    if handle.device.driver_family == "PoCL":
+        pytest.skip("the limit would also hit PoCL's temporary files")
+    limited = "\n    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))"
+    finished = python(limited + CONVOLVE, MIOPY_HOME=tmp_path, PYTHONDONTWRITEBYTECODE=1)
+    assert stats_of(finished)["benchmarks"] > 0
+    assert finished.stderr.count("Warning: ") == 1
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]

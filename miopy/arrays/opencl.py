@@ -22,7 +22,7 @@ from miopy.arrays.place import (
 from miopy.engine import Engine
 from miopy.errors import BadParameterError
 from miopy.runtime.interface import Buffer, Workspace
-from miopy.runtime.opencl import OpenCLStream
+from miopy.runtime.opencl import OpenCLStream, translated
 from miopy.solvers.steps.copying import StridedView
 
 
@@ -89,7 +89,10 @@ class OpenCLPlace(Place):
         self, shape: tuple[int, ...], strides: tuple[int, ...], size: int, dtype: np.dtype, allocator: Array
     ) -> Array:
         stream, nbytes = self.stream, size * dtype.itemsize
-        data = None if not size else allocator(nbytes) if allocator else stream.allocate(nbytes)
+        try:
+            data = None if not size else allocator(nbytes) if allocator else stream.allocate(nbytes)
+        except cl.Error as error:
+            raise translated(error, self.engine.device) from error
         # The ordinary constructor's checks alone would take up the time that a warm call may spend.
         return cl_array.Array(
             None,

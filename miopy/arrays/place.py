@@ -9,7 +9,7 @@ import numpy as np
 
 from miopy.arguments import Shape
 from miopy.engine import Engine
-from miopy.errors import BadParameterError
+from miopy.errors import BadParameterError, DeviceError
 from miopy.execution import Executable
 from miopy.problem import ConvProblem
 from miopy.runtime.interface import Buffer, Buffers, Stream
@@ -55,6 +55,13 @@ class Place(ABC):
 
     def refuse_if_capturing(self) -> None:  # noqa: B027  (Only CUDA streams capture.)
         """Called before any work that a graph could not record."""
+
+    def is_capturing(self) -> bool:
+        try:
+            self.refuse_if_capturing()
+        except DeviceError:
+            return True
+        return False
 
     def copy(self, shape: Shape, source: Buffer, reading: StridedView, target: Buffer, writing: StridedView) -> None:
         """Queues a converting copy between views of the buffers "source" and "target"."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 
-from miopy.db.records import Timing
+from miopy.db.records import Setting, Timing
 from miopy.device import Device
 from miopy.errors import BadParameterError, DeviceLimitError
 from miopy.plan import Plan
@@ -30,13 +31,30 @@ class FindResult:
         return FindResult(timing.solver, Config(timing.config), timing.time_ms, timing.workspace_bytes)
 
 
+class Origin(Enum):
+    """What suggested an untimed candidate."""
+
+    TUNED = "the perf-db"
+    SHIPPED = "a shipped record"
+    NEAREST = "the nearest record"
+    FORMER = "the cost model, with a config tuned under another driver"
+    MODEL = "the cost model"
+
+
 @dataclass(frozen=True)
 class Candidate:
     solver: Solver
     config: Config
     plan: Plan
-    # Whether a shipped record names it as the winner.
-    advised: bool = False
+    origin: Origin = Origin.MODEL
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self.solver).__module__.startswith("miopy.solvers.")
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(solver=self.solver.name, version=self.solver.version, config=dict(self.config))
 
     def timing(self, seconds: float) -> Timing:
         return Timing(
@@ -48,15 +66,19 @@ class Candidate:
         )
 
 
+def check_buffer(name: str, shape: tuple[int, ...], nbytes: int, device: Device) -> None:
+    if nbytes > device.max_buffer_bytes:
+        raise DeviceLimitError(
+            f"{name} of shape {shape} takes {nbytes} bytes; the limit for one buffer in the memory of {device.name} "
+            f"is {device.max_buffer_bytes}. Split the batch or the image"
+        )
+
+
 def check_fits(problem: ConvProblem, device: Device) -> None:
     """Refuses, before anything is allocated, a problem that the device cannot hold or compute."""
     tensors = (*problem.operands, *["residual"] * problem.residual, problem.result)
     for tensor in tensors:
-        if problem.bytes_of(tensor) > device.max_buffer_bytes:
-            raise DeviceLimitError(
-                f"{tensor} of shape {problem.shape_of(tensor)} takes {problem.bytes_of(tensor)} bytes; the limit "
-                f"for one buffer on {device.name} is {device.max_buffer_bytes}. Split the batch or the image"
-            )
+        check_buffer(tensor, problem.shape_of(tensor), problem.bytes_of(tensor), device)
     total = sum(map(problem.bytes_of, (*problem.operands, problem.result)))
     if total > device.memory_bytes:
         raise DeviceLimitError(
@@ -65,6 +87,14 @@ def check_fits(problem: ConvProblem, device: Device) -> None:
         )
     if not device.has_float64 and "float64" in map(problem.dtype_of, tensors):
         raise BadParameterError(f"dtype is float64, which {device.name} lacks; convert the arrays to float32")
+
+
+def can_hold(problem: ConvProblem, device: Device) -> bool:
+    try:
+        check_fits(problem, device)
+    except BadParameterError:
+        return False
+    return True
 
 
 def candidate_of(solver: Solver, config: Config, problem: ConvProblem, device: Device) -> Candidate:
@@ -115,3 +145,15 @@ def trusted_candidate(timing: Timing, problem: ConvProblem, device: Device) -> C
     if candidate is None or candidate.solver.version != timing.version:
         return None
     return candidate if candidate.plan.workspace_bytes == timing.workspace_bytes else None
+
+
+def still_fits(line: Setting, problem: ConvProblem, device: Device | None) -> bool:
+    """Whether a record's line could be used, as far as can be told: its plug-in or its device may be elsewhere."""
+    solver = registry.solvers().get(line.solver)
+    if solver is None:
+        return True
+    if device is None or not can_hold(problem, device):
+        return not isinstance(line, Timing) or line.version == solver.version
+    if isinstance(line, Timing):
+        return trusted_candidate(line, problem, device) is not None
+    return stored_candidate(line.solver, line.config, problem, device) is not None

@@ -1,5 +1,6 @@
 """Why a problem runs the way it does."""
 
+import copy
 from dataclasses import dataclass, replace
 
 from miopy.problem import ConvProblem
@@ -53,15 +54,19 @@ class Explanation:
 
 def explain(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Explanation:
     """Compiles, times and writes nothing."""
-    finder = Finder(finder.compiler, finder.database, replace(finder.stats))  # Looking is not a hit.
-    stored = finder.stored(problem, limit)
-    choice = policy.choice_without_timing(finder, problem, mode, limit)
+    finder = copy.copy(finder)
+    finder.stats = replace(finder.stats)  # Looking is not a hit.
+    stored, advice = finder.stored(problem, limit), finder.advice(problem, limit)
+    choice = policy.settled(finder, problem, mode, limit)
     if choice is None:
+        best = stored.winner if stored else advice.favourite()
         sequel = "a call would fail" if mode == "frozen" else "the first call will time candidates"
-        best = stored.winner if stored else policy.favourite(finder, problem, limit)
-        choice = policy.Choice(
-            best, f"{'the find-db' if stored else 'the cost model'} for now; in {mode} mode {sequel}"
-        )
+        source = f"{'the find-db' if stored else best.origin.value} for now; in {mode} mode {sequel}"
+        choice = policy.too_large_to_time(finder, problem, best) if mode == "hybrid" else None
+        choice = choice or policy.Choice(best, source)
+    if finder.families.would_vary(problem) and policy.may_share(finder, problem, mode, limit):
+        sharing = "Shapes have been changing, so up to two calls may first run on kernels that they share"
+        choice = replace(choice, source=f"{choice.source}. {sharing}")
     timings = {timing.solver: timing for timing in stored.record.ranking} if stored else {}
     rejections = {each.solver: each.reason for each in stored.record.rejected} if stored else {}
 
@@ -70,7 +75,7 @@ def explain(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Expl
             return Verdict(solver.name, reason)
         timing = timings.get(solver.name)
         candidate = timing and candidates.trusted_candidate(timing, problem, finder.device)
-        candidate = candidate or finder.untimed(solver, problem, limit, tuned=not problem.deterministic)
+        candidate = candidate or advice.untimed(solver)
         needed, estimate = candidate.plan.workspace_bytes, candidate.plan.seconds * 1e3
         if not candidates.fits(candidate.plan, finder.device, limit):
             return Verdict(solver.name, f"it needs {needed} bytes of workspace, and the limit is {limit}")

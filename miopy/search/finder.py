@@ -1,41 +1,24 @@
 """Ranks a problem's solvers, and keeps the ranking in the find-db."""
 
-import logging
-import math
-import time
-import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from miopy.db import shipped
 from miopy.db.database import Database
-from miopy.db.records import DeviceId, FindRecord, Rejection, Timing
-from miopy.errors import MiopyWarning, NotFoundError
+from miopy.db.records import FindRecord, Record, Rejection, Setting, Timing
+from miopy.errors import NotFoundError
 from miopy.execution import Compiler
 from miopy.problem import ConvProblem
 from miopy.search import candidates, seeds
-from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT, Candidate
-from miopy.search.trial import Trial
+from miopy.search.advice import Advice
+from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT, Candidate, Origin
+from miopy.search.contest import Contest
+from miopy.search.contest import Progress as Progress
+from miopy.search.contest import no_progress as no_progress
+from miopy.search.families import Families
 from miopy.solvers import registry
 from miopy.solvers.base import Solver
 from miopy.solvers.space import Config
 from miopy.stats import Stats
-
-# Hybrid mode starts no further candidate after this long, nor one estimated this far behind the best.
-_HYBRID_SECONDS = 1.0
-_HYBRID_MARGIN = 1.6
-# No mode waits for a candidate estimated both this slow and this far behind the best.
-_HOPELESS_SECONDS = 1.0
-_HOPELESS_MARGIN = 4.0
-
-_log = logging.getLogger("miopy")
-
-# Told of each step: what is being done, and the share of the work that is behind it.
-Progress = Callable[[str, float], None]
-
-
-def no_progress(doing: str, share: float) -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -50,6 +33,7 @@ class Finder:
     def __init__(self, compiler: Compiler, database: Database, stats: Stats) -> None:
         self.compiler, self.database, self.stats = compiler, database, stats
         self.device = compiler.runtime.device
+        self.families = Families()
 
     def stored(self, problem: ConvProblem, limit: int) -> Ranking | None:
         """The ranking made under this limit, or else the usual one if its winner keeps within it."""
@@ -65,81 +49,74 @@ class Finder:
                 return Ranking(record.model_copy(update={"ranking": fitting}), trusted[0])
         return None
 
-    def untimed(self, solver: Solver, problem: ConvProblem, limit: int, tuned: bool = True) -> Candidate:
-        """The solver with its tuned config, else a shipped one, else its default; shrunk towards the limit."""
-        record = self.database.perf_record(problem, self.device, solver.name) if tuned else None
-        stored = record and candidates.stored_candidate(solver.name, record.best.config, problem, self.device)
-        if stored and candidates.fits(stored.plan, self.device, limit):
-            self.stats.perf_db_hits += 1
-            return stored
-        advice = shipped.best_known(problem, self.device)
-        if advice and (advice.solver, advice.version) == (solver.name, solver.version):
-            stored = candidates.stored_candidate(solver.name, advice.config, problem, self.device)
-            if stored and candidates.fits(stored.plan, self.device, limit):
-                return replace(stored, advised=True)
-        return candidates.within_limit(solver, solver.default_config(problem, self.device), problem, self.device, limit)
+    def advice(self, problem: ConvProblem, limit: int) -> Advice:
+        return Advice(self.database, self.device, self.stats, problem, limit)
 
     def seeds(self, problem: ConvProblem, solver: Solver) -> list[Config]:
         return seeds.seeds(self.database, self.device, problem, solver)
 
-    def by_estimate(
-        self, solvers: Iterable[Solver], problem: ConvProblem, limit: int, tuned: bool = True
-    ) -> list[Candidate]:
-        """The solvers that keep within the limit: a shipped winner first, then in the cost model's order."""
-        every = [self.untimed(solver, problem, limit, tuned) for solver in solvers]
-        fitting = [each for each in every if candidates.fits(each.plan, self.device, limit)]
-        return sorted(fitting, key=lambda each: (not each.advised, each.plan.seconds))
+    def by_estimate(self, solvers: Iterable[Solver], problem: ConvProblem, limit: int) -> list[Candidate]:
+        return self.advice(problem, limit).by_estimate(solvers)
 
-    def missing(self, problem: ConvProblem, record: FindRecord | None, limit: int) -> list[Candidate]:
-        """The candidates that a complete ranking would have, and this one lacks."""
+    def missing(self, advice: Advice, problem: ConvProblem, record: FindRecord | None) -> list[Candidate]:
+        """The candidates that a complete ranking would have and this one lacks, the most promising first."""
         lines: tuple[Timing | Rejection, ...] = (*record.ranking, *record.rejected) if record else ()
         seen = {(line.solver, line.version) for line in lines}
-        solvers = registry.applicable(problem, self.device)
-        return self.by_estimate((each for each in solvers if (each.name, each.version) not in seen), problem, limit)
+        solvers = [each for each in registry.applicable(problem, self.device) if (each.name, each.version) not in seen]
+        queue = advice.by_estimate(solvers)
+        former = [each for each in advice.former_winners() if each.solver in solvers]
+        # An old config may have lost its worth, so its solver's default runs too.
+        defaults = [advice.default(each.solver) for each in queue if each.origin is Origin.FORMER]
+        unique: dict[tuple[str, Config], Candidate] = {}
+        for each in (*queue[:1], *former, *queue[1:], *defaults):
+            unique.setdefault((each.solver.name, each.config), each)
+        return list(unique.values())
 
     def rank(
-        self,
-        problem: ConvProblem,
-        limit: int,
-        *,
-        quick: bool = False,
-        force: bool = False,
-        progress: Progress = no_progress,
+        self, problem: ConvProblem, limit: int, *, force: bool = False, progress: Progress = no_progress
     ) -> Ranking:
-        """Completes the stored ranking; `quick` times only the most promising, and `force` starts afresh."""
+        """Completes the stored ranking, or with `force` starts afresh."""
         known = None if force else self.stored(problem, limit)
-        queue = self.missing(problem, known.record if known else None, limit)
+        queue = self.missing(self.advice(problem, limit), problem, known.record if known else None)
         if known and not queue:
             self.stats.find_db_hits += 1
             return known
-        timings = list(known.record.ranking) if known else []
-        rejected = list(known.record.rejected) if known else []
-        best_estimate = min(each.plan.seconds for each in [*queue, *([known.winner] if known else [])])
-        trial, partial = Trial(problem, self.compiler, self.stats), False
-        started = time.perf_counter()
-        for place, candidate in enumerate(queue):
-            estimate, best = (
-                candidate.plan.seconds,
-                min((each.time_ms / 1e3 for each in timings), default=math.inf),
-            )
-            is_behind = math.inf > estimate > best_estimate * (_HYBRID_MARGIN if quick else _HOPELESS_MARGIN)
-            if timings and quick and (is_behind or time.perf_counter() - started > _HYBRID_SECONDS):
-                partial = True
-            elif timings and is_behind and estimate > _HOPELESS_SECONDS:
-                rejected.append(_rejection(candidate, f"not timed: estimated at {estimate:.1f} s"))
-            else:
-                progress(candidate.solver.name, place / len(queue))
-                outcome = trial.measure(candidate, best)
-                _log.info("%s on %s: %s", candidate.solver.name, problem, outcome)
-                if outcome.fault:
-                    message = f"{candidate.solver.name} is left out for {problem}: {outcome.fault}"
-                    warnings.warn(message, MiopyWarning, stacklevel=2)
-                    rejected.append(_rejection(candidate, outcome.fault))
-                else:
-                    timings.append(candidate.timing(outcome.seconds))
-        return self.save(problem, limit, timings, rejected, partial, tuned=bool(known and known.record.tuned))
+        return self.time(problem, limit, queue, known, progress=progress)
+
+    def time(
+        self,
+        problem: ConvProblem,
+        limit: int,
+        queue: list[Candidate],
+        known: Ranking | None = None,
+        *,
+        most: int | None = None,
+        progress: Progress = no_progress,
+    ) -> Ranking:
+        """Adds the queue to a known ranking, and stores it. With `most`, only that many, within hybrid's budget."""
+        before = self.database.find_record(problem, self.device, _limit_key(limit))
+        contest = Contest(problem, self.compiler, self.stats, known.record if known else None)
+        contest.run([each for each in queue if candidates.fits(each.plan, self.device, limit)], most, progress)
+        tuned = bool(known and known.record.tuned)
+        ranking = self._ranking(problem, limit, contest.timings, contest.rejected, contest.partial, tuned)
+        if self.database.find_record(problem, self.device, _limit_key(limit)) == before:
+            return self._store(ranking)
+        # Another process finished the same problem meanwhile, and its work must not be lost.
+        self.database.merge(ranking.record, self._still_fits)
+        return self.stored(problem, limit) or self._store(ranking)
 
     def save(
+        self,
+        problem: ConvProblem,
+        limit: int,
+        timings: list[Timing],
+        rejected: Iterable[Rejection],
+        partial: bool,
+        tuned: bool,
+    ) -> Ranking:
+        return self._store(self._ranking(problem, limit, timings, rejected, partial, tuned))
+
+    def _ranking(
         self,
         problem: ConvProblem,
         limit: int,
@@ -153,23 +130,26 @@ class Finder:
         if winner is None:
             reasons = "; ".join(f"{each.solver}: {each.reason}" for each in rejected)
             raise NotFoundError(f"no solver gave a right result for {problem} on {self.device.name}. {reasons}")
-        record = FindRecord(
-            problem=problem,
-            device=DeviceId.of(self.device),
-            driver=self.device.driver,
+        record = FindRecord.of(
+            problem,
+            self.device,
             workspace_limit=_limit_key(limit),
             ranking=tuple(ranking),
             rejected=tuple(rejected),
             partial=partial,
             tuned=tuned,
         )
-        self.database.store(record)
         return Ranking(record, winner)
+
+    def _store(self, ranking: Ranking) -> Ranking:
+        self.database.store(ranking.record)
+        if ranking.winner.is_built_in:
+            self.compiler.kept_sources(ranking.winner.plan)
+        return ranking
+
+    def _still_fits(self, record: Record, line: Setting) -> bool:
+        return candidates.still_fits(line, record.problem, self.device)
 
 
 def _limit_key(limit: int) -> int | None:
     return None if limit == DEFAULT_WORKSPACE_LIMIT else limit
-
-
-def _rejection(candidate: Candidate, reason: str) -> Rejection:
-    return Rejection(solver=candidate.solver.name, version=candidate.solver.version, reason=reason[:500])

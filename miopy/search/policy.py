@@ -1,21 +1,29 @@
-"""What a call runs, and why: the find modes, determinism and forced solvers."""
+"""What a call runs, and why: pins, the find modes, determinism and forced solvers."""
 
+import logging
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from miopy.errors import BadParameterError, NotFoundError
+from miopy.db import shipped
+from miopy.driver_lines.writing import line_of
+from miopy.errors import BadParameterError, DeviceLimitError, MiopyWarning, NotFoundError
 from miopy.problem import ConvProblem
-from miopy.search import candidates, tuner
+from miopy.search import candidates, sharing, tuner
 from miopy.search.candidates import Candidate, FindResult
 from miopy.search.finder import Finder, Ranking
 from miopy.search.settings import Settings
+from miopy.search.trial import would_stall
 from miopy.solvers import registry
 
 FIND_MODES = ("fast", "hybrid", "normal", "search", "frozen")
 
 _SEARCH_MODE_SECONDS = 10.0
-# Past this estimate, one trial run would already stall a hybrid call.
-_LONGEST_HYBRID_TRIAL = 1.0
+# Hybrid mode times at most this many solvers, and only the winner of a ranking within this factor of the shape.
+_HYBRID_SOLVERS = 4
+_NEIGHBOUR_FACTOR = 2.0
+
+_log = logging.getLogger("miopy")
 
 
 @dataclass(frozen=True)
@@ -26,44 +34,107 @@ class Choice:
 
 
 def choose(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choice:
-    choice = choice_without_timing(finder, problem, mode, limit)
-    if choice is not None:
+    if choice := settled(finder, problem, mode, limit):
         return choice
     if mode == "frozen":
         raise frozen_miss(finder, problem)
     if mode == "search":
         return _recorded(tuner.tune(finder, problem, limit, Settings(_SEARCH_MODE_SECONDS)).ranking)
-    return _recorded(finder.rank(problem, limit, quick=mode == "hybrid"))
+    if mode == "normal":
+        return _recorded(finder.rank(problem, limit))
+    advice = finder.advice(problem, limit)
+    queue = finder.missing(advice, problem, None)
+    if choice := too_large_to_time(finder, problem, queue[0]):
+        return choice
+    try:
+        most = 1 if advice.has_neighbour_within(_NEIGHBOUR_FACTOR) else _HYBRID_SOLVERS
+        return _recorded(finder.time(problem, limit, queue, most=most))
+    except MemoryError as error:
+        _log.info("no room to time %s: %s", problem, error)
+        return Choice(queue[0], f"{queue[0].origin.value}, since there is no memory for a trial run")
 
 
-def choice_without_timing(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choice | None:
-    """None where the mode wants a measurement that the find-db does not hold."""
+def settled(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choice | None:
+    """The choice, unless the mode wants a measurement that the find-db does not hold."""
+    if pin := pinned(finder, problem, limit):
+        finder.stats.find_db_hits += 1
+        return Choice(pin, "a pin")
+    advice = finder.advice(problem, limit)
     if problem.deterministic:
-        return Choice(favourite(finder, problem, limit), "the cost model, since deterministic=True rules timings out")
-    stored = finder.stored(problem, limit)
-    if stored is not None:
-        complete = mode not in ("normal", "search") or not finder.missing(problem, stored.record, limit)
+        return Choice(advice.favourite(), "the cost model, since deterministic=True rules timings out")
+    if stored := finder.stored(problem, limit):
+        complete = mode not in ("normal", "search") or not finder.missing(advice, problem, stored.record)
         if not complete or (mode == "search" and not stored.record.tuned):
             return None
         finder.stats.find_db_hits += 1
         finder.stats.perf_db_hits += stored.record.tuned
         return _recorded(stored)
     if problem.x_extents.outer == 0:
-        return Choice(favourite(finder, problem, limit), "the cost model, since the batch is empty")
+        return Choice(advice.favourite(), "the cost model, since the batch is empty")
     if mode == "fast":
-        best = favourite(finder, problem, limit)
-        return Choice(best, f"{'a shipped record' if best.advised else 'the cost model'}, in fast mode")
-    if mode == "hybrid":
-        best = favourite(finder, problem, limit)
-        trial_bytes = sum(map(problem.bytes_of, (*problem.operands, problem.result)))
-        if best.plan.seconds > _LONGEST_HYBRID_TRIAL or trial_bytes > min(finder.device.memory_bytes / 8, 2**31):
-            return Choice(best, "the cost model, since a trial run of this size would stall the call")
+        best = advice.favourite()
+        return Choice(best, f"{best.origin.value}, in fast mode")
     return None
 
 
-def favourite(finder: Finder, problem: ConvProblem, limit: int) -> Candidate:
-    solvers = registry.applicable(problem, finder.device)
-    return finder.by_estimate(solvers, problem, limit, tuned=not problem.deterministic)[0]
+def too_large_to_time(finder: Finder, problem: ConvProblem, favourite: Candidate) -> Choice | None:
+    if not would_stall(problem, favourite.plan, finder.device):
+        return None
+    return Choice(favourite, f"{favourite.origin.value}, since a trial run of this size would stall the call")
+
+
+def may_share(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> bool:
+    """Whether a kernel for many shapes may serve it. It might add in another order, which determinism rules out."""
+    return (
+        mode in ("fast", "hybrid")
+        and not problem.deterministic
+        and problem.x_extents.outer > 0
+        and not finder.database.pin(problem, finder.device)
+        and not shipped.best_known(problem, finder.device)
+        and not finder.stored(problem, limit)
+    )
+
+
+def shared(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Candidate | None:
+    """A candidate whose kernels other shapes share, if this family's shapes keep changing."""
+    family = finder.families.meet(problem)
+    is_alone = problem == family.first and not finder.database.shared_choices(problem, finder.device)
+    if is_alone or not may_share(finder, problem, mode, limit):
+        return None
+    try:
+        return sharing.shared(finder, family, problem, limit, verify=mode == "hybrid")
+    except DeviceLimitError:  # No room for a trial.
+        return sharing.shared(finder, family, problem, limit, verify=False)
+
+
+def pinned(finder: Finder, problem: ConvProblem, limit: int) -> Candidate | None:
+    """The user's pin. A deterministic call also follows that of the ordinary problem, if its solver allows."""
+    device = finder.device
+    own = finder.database.pin(problem, device)
+    pin = own or (finder.database.pin(problem.replace(deterministic=False), device) if problem.deterministic else None)
+    if pin is None:
+        return None
+    candidate = candidates.stored_candidate(pin.choice.solver, pin.choice.config, problem, device)
+    if candidate is None and own:
+        warnings.warn(
+            f"the pin of {problem} is passed over, since {pin.choice.solver} is not loaded or no longer takes its "
+            "config. Renew or remove it with: miopy db pin",
+            MiopyWarning,
+            stacklevel=2,
+        )
+    return candidate if candidate and candidates.fits(candidate.plan, device, limit) else None
+
+
+def like(finder: Finder, chosen: Candidate, problem: ConvProblem, limit: int) -> Candidate | None:
+    """The same solver and config for the problem with a residual, which hardly changes a ranking.
+
+    None where that problem has a choice of its own, or must get one.
+    """
+    device = finder.device
+    if problem.deterministic or finder.database.pin(problem, device) or finder.stored(problem, limit):
+        return None
+    same = candidates.stored_candidate(chosen.solver.name, chosen.config, problem, device)
+    return same if same and candidates.fits(same.plan, device, limit) else None
 
 
 def forced(finder: Finder, problem: ConvProblem, wanted: Any, limit: int) -> Choice:
@@ -80,8 +151,8 @@ def forced(finder: Finder, problem: ConvProblem, wanted: Any, limit: int) -> Cho
                 f"solver {solver.name} does not take the config {wanted.config} for {problem}; "
                 "pass a result of find for this problem, or the solver's name"
             )
-    else:
-        candidate = finder.untimed(solver, problem, limit, tuned=not problem.deterministic)
+    elif (candidate := pinned(finder, problem, limit)) is None or candidate.solver is not solver:
+        candidate = finder.advice(problem, limit).untimed(solver)
     if not candidates.fits(candidate.plan, device, limit):
         raise BadParameterError(
             f"solver {solver.name} needs a workspace of {candidate.plan.workspace_bytes} bytes for {problem}; "
@@ -91,9 +162,13 @@ def forced(finder: Finder, problem: ConvProblem, wanted: Any, limit: int) -> Cho
 
 
 def frozen_miss(finder: Finder, problem: ConvProblem) -> NotFoundError:
+    records = finder.database.records_of(problem, finder.device)
+    is_outdated = any(record.kind == "find" for record in records)
+    lack = "only a record from another driver, solver version or workspace limit" if is_outdated else "no record"
     return NotFoundError(
-        f"the find mode is frozen, and {finder.database.folder.path} has no record of {problem} on "
-        f"{finder.device.name}. Run find or tune for it in another mode first"
+        f"the find mode is frozen, and {finder.database.folder.path} has {lack} of {problem} on "
+        f"{finder.device.name}. Run find or tune for it in another mode, or import an export that holds it. "
+        f"As a line of a workload it is: {line_of(problem)}"
     )
 
 

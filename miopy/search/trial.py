@@ -2,12 +2,16 @@
 
 import math
 import statistics
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from miopy.device import Device
 from miopy.errors import DeviceError
 from miopy.execution import Compiler, Executable
+from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.search.candidates import Candidate
 from miopy.search.verification import TrialData
@@ -18,6 +22,14 @@ _SECONDS = {"cpu": 0.03, "gpu": 0.002}
 _LEAST_RUNS, _MOST_RUNS = 3, 20
 # A run this long is its own measurement.
 _LONG_SECONDS = 0.25
+_MOST_ROUNDS = 6
+# Past either, one trial would already stall a call.
+_STALLING_SECONDS, _STALLING_BYTES = 1.0, 2**31
+
+
+def would_stall(problem: ConvProblem, plan: Plan, device: Device) -> bool:
+    nbytes = sum(map(problem.bytes_of, (*problem.operands, problem.result)))
+    return plan.seconds > _STALLING_SECONDS or nbytes > min(device.memory_bytes / 8, _STALLING_BYTES)
 
 
 @dataclass(frozen=True)
@@ -41,35 +53,67 @@ class Trial:
 
     def measure(self, candidate: Candidate, best_seconds: float = math.inf) -> Outcome:
         """A candidate far behind `best_seconds` is not timed closely."""
-        self._stats.benchmarks += 1
         try:
-            return self._measure(candidate, best_seconds)
+            run, first = self._verified(candidate)
+            if first.fault or first.seconds > _LONG_SECONDS:
+                return first
+            # The first run paid for cold caches and lazy loading.
+            seconds = min(first.seconds, *self._stream.time(run, 1))
+            if seconds > 3 * best_seconds + 1e-4:
+                return Outcome(seconds)
+            return Outcome(_typical(self._stream.time(run, max(self._runs(seconds, 1), _LEAST_RUNS))))
         except DeviceError as error:
             return Outcome(fault=str(error))
 
-    def _measure(self, candidate: Candidate, best_seconds: float) -> Outcome:
-        problem, stream = self._problem, self._stream
-        executable = Executable(candidate.plan, self._compiler)
+    def verify(self, candidate: Candidate) -> str | None:
+        """Runs it once, and says what is wrong with it."""
+        try:
+            return self._verified(candidate)[1].fault
+        except DeviceError as error:
+            return str(error)
+
+    def race(self, finalists: Sequence[Candidate], budget_seconds: float = 1.0) -> list[float]:
+        """The seconds of verified candidates. They take turns, so that a disturbance falls on all alike."""
+        deadline = time.perf_counter() + budget_seconds
+        runs = [self._runner(Executable(each.plan, self._compiler)) for each in finalists]
+        seconds = min(self._stream.time(run, 1)[0] for run in runs)
+        # Below four, the CUDA launcher would time the host's pace.
+        repeats = max(self._runs(seconds, 1 / _MOST_ROUNDS), 4 if seconds < 1e-3 else 1)
+        samples: list[list[float]] = [[] for _ in runs]
+        for turn in range(_MOST_ROUNDS):
+            for place in range(len(runs))[:: -1 if turn % 2 else 1]:
+                samples[place] += self._stream.time(runs[place], repeats)
+            if turn and time.perf_counter() > deadline:
+                break
+        return [_typical(times) for times in samples]
+
+    def _runs(self, seconds: float, share: float) -> int:
+        return min(round(share * _SECONDS[self._compiler.runtime.device.kind] / max(seconds, 1e-6)), _MOST_RUNS)
+
+    def _runner(self, executable: Executable) -> Callable[[], None]:
+        stream = self._stream
         buffers = self._buffers | executable.pack(stream, self._buffers)
 
         def run() -> None:
             with stream.lock:
                 executable.run(stream, buffers)
 
-        stream.poison(buffers[problem.result], self._result.nbytes)
+        return run
+
+    def _verified(self, candidate: Candidate) -> tuple[Callable[[], None], Outcome]:
+        self._stats.benchmarks += 1
+        problem, stream = self._problem, self._stream
+        executable, result = Executable(candidate.plan, self._compiler), self._buffers[problem.result]
+        run = self._runner(executable)
+        stream.poison(result, self._result.nbytes)
         if executable.workspace_bytes:
             stream.poison(stream.arena(executable.workspace_bytes).buffer, executable.workspace_bytes)
         (seconds,) = stream.time(run, 1)
-        stream.download(buffers[problem.result], self._result)
-        if fault := self._data.fault(self._result, candidate.solver.traits(problem)):
-            return Outcome(fault=f"its result is wrong: {fault}")
-        if seconds > _LONG_SECONDS:
-            return Outcome(seconds)
-        # The first run paid for cold caches and lazy loading.
-        (seconds,) = stream.time(run, 1)
-        if seconds > 3 * best_seconds + 1e-4:
-            return Outcome(seconds)
-        runs = round(_SECONDS[self._compiler.runtime.device.kind] / max(seconds, 1e-6))
-        times = sorted(stream.time(run, min(max(runs, _LEAST_RUNS), _MOST_RUNS)))
-        # Disturbances only ever add time, so the faster half tells the most.
-        return Outcome(statistics.fmean(times[: (len(times) + 1) // 2]))
+        stream.download(result, self._result)
+        fault = self._data.fault(self._result, candidate.solver.traits(problem))
+        return run, Outcome(fault=f"its result is wrong: {fault}") if fault else Outcome(seconds)
+
+
+def _typical(times: Sequence[float]) -> float:
+    """Disturbances only ever add time, so the faster half tells the most."""
+    return statistics.fmean(sorted(times)[: (len(times) + 1) // 2])

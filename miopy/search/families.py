@@ -1,0 +1,48 @@
+"""What a process has seen of each family: the problems that differ only in batch and extents."""
+
+from dataclasses import dataclass, field
+
+from miopy.db import names
+from miopy.db.records import Setting
+from miopy.problem import ConvProblem
+
+_MOST_FAMILIES = 2048
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A solver and config whose kernels many shapes share."""
+
+    setting: Setting
+    # The (kernel, size) names that arrive at run time.
+    run_time: frozenset[tuple[str, str]]
+
+
+@dataclass
+class Family:
+    first: ConvProblem
+    # None until the stored ones have been read.
+    patterns: list[Pattern] | None = None
+    compiles: int = 0
+    # The scales of work at which the patterns have been compared with the other candidates.
+    reviewed: set[int] = field(default_factory=set)
+    # Solvers that gave a wrong result.
+    failed: set[str] = field(default_factory=set)
+
+
+class Families:
+    def __init__(self) -> None:
+        self._known: dict[str, Family] = {}
+
+    def meet(self, problem: ConvProblem) -> Family:
+        """Notes that a call has this shape."""
+        key = names.family_key(problem)
+        family = self._known.pop(key, Family(problem))
+        self._known[key] = family
+        if len(self._known) > _MOST_FAMILIES:
+            del self._known[next(iter(self._known))]
+        return family
+
+    def would_vary(self, problem: ConvProblem) -> bool:
+        family = self._known.get(names.family_key(problem))
+        return family is not None and problem != family.first
