@@ -10,7 +10,7 @@ from typer import Option
 from miopy import finding
 from miopy.bench import report
 from miopy.bench.workload import Layer
-from miopy.cli import conv, output
+from miopy.cli import conv, db, output
 from miopy.cli.selection import Json, Launcher, Selection, with_selection
 from miopy.cli.tune import tune
 from miopy.errors import DeviceError
@@ -26,6 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(db.app, name="db")
 
 Ranker = Callable[[ConvProblem, Progress], list[FindResult]]
 
