@@ -1,6 +1,7 @@
 """Replays the strategies on the recorded timings in spaces/, and says how far each ends from the exhaustive best.
 
-Each run starts from the solver's default config, which counts as a trial. It needs no device.
+A run starts from nothing. The tuner starts from the solver's default config, but that is often the best already,
+and would hide how the strategies differ. It needs no device.
 """
 
 import argparse
@@ -8,7 +9,7 @@ import json
 import math
 import random
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from miopy.search.strategies import STRATEGIES, Search
@@ -42,7 +43,6 @@ class Recording:
 def replay(recording, strategy, trials, seed, in_flight=1):
     """The configs tried, with their times. A result is known only once `in_flight` configs have been proposed."""
     search = Search(recording.space, recording.estimates.__getitem__, random.Random(seed))
-    search.times[recording.default] = recording.times[recording.default]
     proposals = strategy(search)
     while len(search.times) < trials:
         while len(search.pending) < min(in_flight, trials - len(search.times)) and (config := next(proposals, None)):
@@ -66,11 +66,14 @@ def main():
     parser.add_argument("--share", type=float, default=0.1, help="of the exhaustive search's trials")
     parser.add_argument("--seeds", type=int, default=30)
     parser.add_argument("--in-flight", type=int, default=1, help="configs that compile at once")
+    parser.add_argument("--no-model", action="store_true", help="hide the estimates, as for a plug-in that has none")
     given = parser.parse_args()
     print("Mean time above the exhaustive best (and the share of seeds that end within 5% of it)\n")
     print("| Space | Configs | Default config |", " | ".join(STRATEGIES), "|")
     print("|---" * (3 + len(STRATEGIES)) + "|")
     for recording in map(Recording.load, given.recordings):
+        if given.no_model:
+            recording = replace(recording, estimates=dict.fromkeys(recording.estimates, math.inf))
         cells = [recording.name, len(recording.times), f"{recording.excess(recording.times[recording.default]):.0%}"]
         for strategy in STRATEGIES.values():
             found = excesses(recording, strategy, given.share, given.seeds, given.in_flight)

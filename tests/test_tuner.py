@@ -145,8 +145,8 @@ def test_a_time_budget_ends_the_search(only, tuning, tmp_path):
     only(Scaler(tuple(range(1, 20_000))))
     miopy.tune(PROBLEM, 0, handle=tuning)
     assert len(attempts_in(tmp_path / "home")) == 1
-    miopy.tune(PROBLEM, 1, handle=tuning)
-    assert len(attempts_in(tmp_path / "home")) < 200
+    miopy.tune(PROBLEM, 1e-9, handle=tuning)
+    assert len(attempts_in(tmp_path / "home")) == 2
 
 
 def test_a_changed_solver_or_a_damaged_journal_starts_afresh(only, tuning, tmp_path):

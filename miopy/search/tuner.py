@@ -35,6 +35,8 @@ _SHARPNESS = 6
 _FINALISTS, _FINAL_MARGIN = 3, 1.2
 _FINAL_ROUNDS, _FINAL_SECONDS = 5, 0.5
 _JOURNAL_SECONDS = 1.0
+# How far past the budget a strategy may look for a legal config.
+_GRACE_SECONDS = 2.0
 
 _log = logging.getLogger("miopy")
 
@@ -133,7 +135,7 @@ class _Run:
         began = written - spent.seconds
         for each in active:
             each.follow(STRATEGIES[settings.strategy], self._finder.seeds(self._problem, each.solver))
-            each.deadline = began + budget
+            each.deadline = began + budget + _GRACE_SECONDS
         # A GPU is timed while the next configs compile. A CPU takes turns, compiling one batch and then timing it.
         window = pool.jobs if pool.device.is_cpu or pool.jobs == 1 else 2 * pool.jobs
         queued: deque[tuple[Contestant, Entry]] = deque()
@@ -148,7 +150,8 @@ class _Run:
                 each, entry = queued.popleft()
                 doing = f"trial {spent.trials + 1}, {each.solver.name}, best {self._lead() * 1e3:.4g} ms"
                 self._progress(doing, max(spent.seconds / budget, spent.trials / trials))
-                outcome = pool.measure(self._problem, entry, each.best_seconds, deadline=began + budget)
+                deadline = began + budget if spent.trials else math.inf  # Any budget buys one trial.
+                outcome = pool.measure(self._problem, entry, each.best_seconds, deadline=deadline)
                 each.search.pending.remove(entry.candidate.config)
                 self._note(each, entry.candidate.config, outcome)
                 spent.trials, spent.seconds = spent.trials + 1, time.perf_counter() - began
