@@ -10,7 +10,7 @@ from miopy.solvers.space import Config, Space, places_of
 # All in logarithms of time. How far the model's estimates are believed at first, and the doubt about that.
 _TRUST, _TRUST_SPREAD = 0.7, 0.3
 # The model's errors: those of each parameter alone, those of their combination, and the timings' noise.
-_SINGLE_SPREAD, _JOINT_SPREAD, _NOISE = 0.1, 0.15, 0.03
+_SINGLE_SPREAD, _JOINT_SPREAD, _NOISE = 0.2, 0.25, 0.03
 # How fast two configs' errors part as their parameters do.
 _DECAY = 0.7
 # A bet is the prediction less this many standard deviations.

@@ -37,17 +37,20 @@ def connected(address: str) -> Iterator[None]:
         os.environ.update(LOCAL_VARIABLES)
     import ray
 
-    try:
-        with contextlib.redirect_stdout(sys.stderr), without_dashboard():
-            ray.init(
-                address, log_to_driver=False, logging_level=logging.ERROR, **(_LOCAL if address == "local" else {})
-            )
-    except (OSError, RuntimeError, ValueError) as error:
-        raise DeviceError(f"cannot use the Ray cluster {address}: {error}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    # Ray prints its warnings, and stdout is for the answer.
+    with contextlib.redirect_stdout(sys.stderr):
+        options = _LOCAL if address == "local" else {}
+        try:
+            with without_dashboard():
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise DeviceError(f"cannot use the Ray cluster {address}: {error}") from error
+        try:
+            yield
+        except ray.exceptions.RayError as error:
+            raise DeviceError(f"the Ray cluster {address} failed; the same command resumes: {error}") from error
+        finally:
+            ray.shutdown()
 
 
 def _check_answers(address: str) -> None:
