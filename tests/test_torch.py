@@ -238,25 +238,26 @@ def test_bad_arguments_are_named():
             miopy.torch.conv2d(*arguments, **options)
 
 
-def test_pytorchs_idle_threads_leave_the_cores(device, handle):  # noqa: F811
+def test_pytorchs_workers_are_held_during_a_call_and_let_go_even_after_an_interrupt(device, handle):  # noqa: F811
     if device == "cuda" or not handle.device.is_cpu:
         pytest.skip("only a CPU device shares its cores with PyTorch")
     finished = python("""
-import os, time
+import ctypes, os
 for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
     os.environ.pop(name, None)
 import torch, miopy, miopy.torch
-def threads():
-    time.sleep(0.1)
-    return set(os.listdir("/proc/self/task"))
+from miopy.execution import Executable
 miopy.torch.set_handle(miopy.Handle(find_mode="fast"))
-torch.set_num_threads(3)
+torch.set_num_threads(2)
 operands = torch.ones(2, 4, 6, 6), torch.ones(4, 4, 3, 3), torch.ones(4)
 miopy.torch.conv2d(*operands, padding=1)
-before = threads()
-torch.ones(10**6).sum()
-workers = threads() - before
-miopy.torch.conv2d(*operands, padding=1)
-print(len(workers), len(workers & threads()), torch.get_num_threads(), int(torch.ones(10**6).sum()))
+def in_place_of_a_kernel(*_):
+    print(openmp.omp_get_num_threads())
+    raise KeyboardInterrupt
+openmp, Executable.run = ctypes.CDLL(torch._C.__file__), in_place_of_a_kernel
+try:
+    miopy.torch.conv2d(*operands, padding=1)
+except KeyboardInterrupt:
+    print(openmp.omp_in_parallel(), torch.get_num_threads(), int(torch.ones(10**6).sum()))
 """)
-    assert finished.stdout.split() == ["2", "0", "3", "1000000"], finished.stderr
+    assert finished.stdout.split() == ["2", "0", "2", "1000000"], finished.stderr

@@ -18,6 +18,7 @@ from torch_support import (  # noqa: E402
     Block,
     assert_close,
     assert_infers_alike,
+    assert_keeps_inferring_alike,
     conv,
     device,  # noqa: F401
     image,
@@ -28,7 +29,7 @@ from torch_support import (  # noqa: E402
 )
 
 import miopy.torch  # noqa: E402
-from miopy.torch import inference  # noqa: E402
+from miopy.torch import packing  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.usefixtures("device")
@@ -39,7 +40,7 @@ def packings(monkeypatch):
     """Lists each packing of a layer's weights."""
     made = []
     monkeypatch.setattr(
-        inference, "Convolution", lambda *given, **options: (made.append(1), miopy.Convolution(*given, **options))[1]
+        packing, "Convolution", lambda *given, **options: (made.append(1), miopy.Convolution(*given, **options))[1]
     )
     return made
 
@@ -73,7 +74,7 @@ def test_parameters_keys_and_modes_stay():
 def test_padding_modes_and_kinds_of_layer(make, shape):
     ours, theirs = pair(make())
     x = torch.randn(shape)
-    assert_infers_alike(ours, theirs, x)
+    assert_keeps_inferring_alike(ours, theirs, x)
     assert_close(ours(x), theirs(x))
 
 
@@ -118,7 +119,7 @@ def test_changes_are_noticed(change):
         for model in (ours, theirs):
             CHANGES[change](model)
         assert not torch.allclose(theirs(x), before, atol=1e-2)
-    assert_infers_alike(ours, theirs, x)
+    assert_keeps_inferring_alike(ours, theirs, x)
 
 
 def test_changes_to_tensors_without_a_version_or_in_foreign_memory(device):  # noqa: F811
@@ -224,17 +225,17 @@ def test_subclasses_and_computed_weights():
 
 def test_moving_and_autocast(device):  # noqa: F811
     ours, theirs = pair(Block())
-    assert_infers_alike(ours, theirs)
+    assert_keeps_inferring_alike(ours, theirs)
     if device == "cuda":
-        assert_infers_alike(ours.cpu(), theirs.cpu(), image().cpu())
+        assert_keeps_inferring_alike(ours.cpu(), theirs.cpu(), image().cpu())
     for model in (ours, theirs):
         model.to(device, memory_format=torch.channels_last)
-    assert_infers_alike(ours, theirs)
+    assert_keeps_inferring_alike(ours, theirs)
     with torch.no_grad():
         assert ours(image()).is_contiguous(memory_format=torch.channels_last)
     with torch.autocast(device, torch.bfloat16):
-        assert_infers_alike(ours, theirs, tolerance=0.08)
-    assert_infers_alike(ours.bfloat16(), theirs.bfloat16(), image().bfloat16(), 0.08)
+        assert_keeps_inferring_alike(ours, theirs, tolerance=0.08)
+    assert_keeps_inferring_alike(ours.bfloat16(), theirs.bfloat16(), image().bfloat16(), 0.08)
     with torch.no_grad(), pytest.raises(miopy.BadParameterError, match=r"weight is torch\.bfloat16"):
         ours(image())
 

@@ -12,6 +12,7 @@ from torch_support import (  # noqa: E402
     Block,
     assert_close,
     assert_infers_alike,
+    assert_keeps_inferring_alike,
     conv,
     device,  # noqa: F401
     image,
@@ -78,7 +79,7 @@ def test_everything_in_a_residual_block_is_fused_unless_declined():
 )
 def test_activations(make, left):
     ours, theirs = pair(nn.Sequential(conv(), norm(), make()))
-    assert_infers_alike(ours, theirs, 4 * image())
+    assert_keeps_inferring_alike(ours, theirs, 4 * image())
     assert passes_of(ours) == left
 
 
@@ -185,7 +186,7 @@ def in_a_context(self, x):
 )
 def test_ways_to_write_a_block(forward, left):
     ours, theirs = block_of(forward)
-    assert_infers_alike(ours, theirs)
+    assert_keeps_inferring_alike(ours, theirs)
     assert passes_of(ours) == left
 
 

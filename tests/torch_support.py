@@ -78,3 +78,9 @@ def assert_infers_alike(ours, theirs, x=None, tolerance=1e-4):
     x = image() if x is None else x
     with torch.no_grad():
         assert_close(ours(x.clone()), theirs(x.clone()), tolerance)
+
+
+def assert_keeps_inferring_alike(ours, theirs, x=None, tolerance=1e-4):
+    """A second call takes a shorter way than the first."""
+    for _ in range(2):
+        assert_infers_alike(ours, theirs, x, tolerance)

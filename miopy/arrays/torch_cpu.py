@@ -1,5 +1,7 @@
 """PyTorch's CPU tensors, as NumPy arrays on the same memory. Imported only once a tensor is seen."""
 
+import contextlib
+
 import numpy as np
 import torch
 
@@ -10,7 +12,8 @@ from miopy.arrays.place import Array, Arrays, Call, Place, kind_error
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu().resolve_neg()
+    if tensor.requires_grad or not tensor.is_cpu or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtypes.NUMPY["bfloat16"])
     return tensor.numpy()
@@ -27,8 +30,10 @@ class TorchCpuPlace(Place):
         self.engine, self.stream, self._host = host.engine, host.stream, host
 
     def run(self, call: Call, arrays: Arrays, out: Array | None, workspace: Array | None) -> Array:
-        if self.engine.device.is_cpu:
-            openmp.release_idle_threads()
+        with openmp.workers_asleep() if self.engine.device.is_cpu else contextlib.nullcontext():
+            return self._run(call, arrays, out, workspace)
+
+    def _run(self, call: Call, arrays: Arrays, out: Array | None, workspace: Array | None) -> Array:
         if isinstance(workspace, torch.Tensor):
             workspace = as_numpy(workspace) if workspace.is_cpu else None
         if out is None:

@@ -11,9 +11,10 @@ from torch.nn.utils import parametrize
 
 from miopy import arguments
 from miopy.errors import BadParameterError
-from miopy.torch import inference, layers
+from miopy.torch import layers, settings
 from miopy.torch.cache import cache_of
-from miopy.torch.fusion import Program
+from miopy.torch.changes import PLAIN_TENSORS
+from miopy.torch.program import Program
 from miopy.torch.tracing import ORIGINAL
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -129,7 +130,7 @@ def _inputs_of(module: nn.Module) -> int:
 
 def _program(block: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
     """The block's fused form, if it has one for this call."""
-    if not inputs or any(type(each) not in inference.PLAIN_TENSORS for each in inputs) or not inference.is_eager():
+    if not inputs or any(type(each) not in PLAIN_TENSORS for each in inputs) or not settings.is_eager():
         return None
     if getattr(block, "_is_replica", False):  # DataParallel makes it for one call.
         return None

@@ -1,17 +1,17 @@
 """Rewrites a trace so that each convolution takes over the batch norm, residual and activation that follow it."""
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx
 from torch.nn import functional
 
 from miopy.activation import Activation
 from miopy.errors import BadParameterError
-from miopy.torch import inference, layers
-from miopy.torch.inference import Epilogue, Slot
+from miopy.torch import layers
+from miopy.torch.chains import Follower, Step
+from miopy.torch.packing import Slot
 from miopy.torch.tracing import Trace
 
 # By PyTorch's name: miopy's, and miopy's name for each further argument of the function, in order.
@@ -33,44 +33,10 @@ _NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias", "tr
 _POOLS = {f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)}
 _READ_ONLY = {"getitem", "getattr", "dim", "eq", "_assert", "pad", *_POOLS}
 
-# One of the calls that a step stands for, on the value so far and the residual.
-Follower = Callable[[Tensor, Any], Tensor]
 
-
-@dataclass
-class _Step:
-    """A layer and what follows it. Where one kernel cannot do it all, the calls are made one by one."""
-
-    layer: layers.Layer
-    epilogue: Epilogue = inference.NO_EPILOGUE
-    followers: list[Follower] = field(default_factory=list)
-    # With a residual: the step up to the addition. It serves where the residual has another shape or type.
-    before_addition: "_Step | None" = None
-
-    def __call__(self, x: Tensor, *residual: Any) -> Tensor:
-        result = inference.run(self.layer, x, self.epilogue, *residual)
-        if result is None:
-            result = (self.before_addition or self.layer)(x)
-            for follower in self.followers:
-                result = follower(result, residual)
-        return result
-
-
-class Program:
-    """A module's `forward` with its convolutions fused, for as long as `conditions` hold."""
-
-    def __init__(self, module: nn.Module, inputs: int) -> None:
-        trace = Trace(module, inputs)
-        self.conditions, self.inputs = trace.conditions, inputs
-        self.fuses = trace.is_complete and _Rewriter(trace).rewrite()
-        if self.fuses:
-            self._held = [trace.held[node] for node in trace.graph.nodes if node in trace.held]
-            self._forward = fx.GraphModule(nn.Module(), trace.graph).forward
-        trace.held.clear()  # A graph is a cycle, and must not keep the model's memory until it is collected.
-        trace.slots.clear()
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        return self._forward(*self._held, *inputs)
+def fuse(trace: Trace) -> dict[fx.Node, Step]:
+    """Gives the step for each convolution's node. A node's arguments are then the layer, the input and any residual."""
+    return _Rewriter(trace).rewrite()
 
 
 class _Rewriter:
@@ -78,13 +44,12 @@ class _Rewriter:
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._graph = trace, trace.graph
-        self._steps: dict[fx.Node, _Step] = {}
+        self._steps: dict[fx.Node, Step] = {}
 
-    def rewrite(self) -> bool:
-        """Whether anything was fused."""
+    def rewrite(self) -> dict[fx.Node, Step]:
         self._drop_idle_dropouts()
         for node in list(filter(self._is_plain_layer, self._graph.nodes)):
-            self._set_step(node, _Step(self._callee(node)))
+            self._steps[node] = Step(self._callee(node))
             self._take_norm(node)
             self._take_activation(node)
         # Latest first: of two convolutions that are added, the later has nothing between it and the addition.
@@ -92,13 +57,10 @@ class _Rewriter:
             if self._take_addition(node):
                 self._take_activation(node)
         self._drop_unread()
-        return any(step.followers for step in self._steps.values())
+        return self._steps
 
     def _callee(self, node: fx.Node) -> Any:
         return self._trace.held[node.all_input_nodes[0]]
-
-    def _set_step(self, node: fx.Node, step: _Step) -> None:
-        self._steps[node] = self._trace.held[node.all_input_nodes[0]] = step
 
     def _drop_idle_dropouts(self) -> None:
         for node in list(self._graph.nodes):
@@ -114,7 +76,7 @@ class _Rewriter:
                 self._graph.erase_node(node)
 
     def _is_plain_layer(self, node: fx.Node) -> bool:
-        if not node.meta.get("is_plain") or len(node.args) != 2 or node.kwargs:
+        if not node.meta.get("is_plain") or len(node.args) != 2 or len(node.all_input_nodes) != 2 or node.kwargs:
             return False
         layer = self._callee(node)
         stock = layers.REPLACEMENTS.values()
@@ -175,7 +137,7 @@ class _Rewriter:
             if between not in self._steps and _name_of(between) not in _READ_ONLY:
                 return False
             between = between.next
-        self._set_step(node, _Step(step.layer, step.epilogue, before_addition=step))
+        self._steps[node] = Step(step.layer, step.epilogue, before_addition=step)
         reader.prepend(node)
         node.args = (*node.args, others[0])
         self._take(node, reader, residual=others[0])
@@ -190,8 +152,10 @@ class _Rewriter:
         """The reader's call, apart from the graph."""
 
         def source(given: Any) -> Follower:
-            if given is node or given is residual is not None:
-                return (lambda value, _: value) if given is node else (lambda _, residuals: residuals[0])
+            if given is node:
+                return lambda value, _: value
+            if given is residual and residual is not None:
+                return lambda _, residuals: residuals[0]
             if slot := self._slot(given):
                 return lambda *_: slot.tensors[slot.name]
             constant = self._trace.held[given] if isinstance(given, fx.Node) else given

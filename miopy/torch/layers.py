@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from miopy.errors import BadParameterError
-from miopy.torch import changes, inference
+from miopy.torch import changes, packing, settings
 from miopy.torch.cache import cache_of
 from miopy.torch.functional import convolve
 
@@ -17,8 +17,8 @@ class Layer(nn.modules.conv._ConvNd):
 
     def train(self, mode: bool = True) -> Self:
         # Training may replay a CUDA graph, whose writes nobody is told of.
-        if mode and type(weight := self._parameters.get("weight")) in inference.PLAIN_TENSORS:
-            changes.assume_changed(weight)  # type: ignore[arg-type]
+        if mode and not torch.compiler.is_compiling():
+            changes.assume_changed(self._parameters.get("weight"))
         return super().train(mode)
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
@@ -33,11 +33,12 @@ class Layer(nn.modules.conv._ConvNd):
         return [(parameter.device, parameter.dtype) for parameter in self.parameters()]
 
     def _inferred(self, input: Tensor, weight: Tensor, bias: Tensor | None, extra: Any = None) -> Tensor | None:
-        if self.training or not inference.is_eager() or getattr(self, "_is_replica", False):
+        if self.training or not settings.is_eager() or getattr(self, "_is_replica", False):
             return None
         if weight is not self._parameters.get("weight") or bias is not self._parameters.get("bias"):
             return None  # Computed anew for each call, as under weight norm.
-        return inference.run(self, input, inference.NO_EPILOGUE, None, extra)
+        pack = packing.pack_for(self, input, packing.NO_EPILOGUE, extra)
+        return None if pack is None else pack(input)
 
 
 class Forward(Layer):

@@ -1,13 +1,24 @@
 """What a call takes from its surroundings: the handle, and PyTorch's switches."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from miopy.handle import Handle, resolved
 
 _handle: Handle | None = None
 # PyTorch 2.9 gave each kind of operator its own precision. Once one is set, reading the older switch is an error.
 _HAS_PRECISIONS = hasattr(torch.backends.cudnn, "conv")
+
+
+class Settings(NamedTuple):
+    """As keywords of miopy's calls."""
+
+    math: str
+    deterministic: bool
+    handle: Handle | None
 
 
 def set_handle(handle: Handle | None) -> None:
@@ -19,24 +30,33 @@ def set_handle(handle: Handle | None) -> None:
     _handle = None if handle is None else resolved(handle)
 
 
-def current(dtype: torch.dtype, is_cuda: bool) -> tuple[str, bool, Handle | None]:
-    """The keywords `math`, `deterministic` and `handle` for operands of this kind."""
+def current(dtype: torch.dtype, is_cuda: bool) -> Settings:
     math = "tf32" if is_cuda and dtype == torch.float32 and _allows_tf32() else "default"
-    return math, torch.are_deterministic_algorithms_enabled() or bool(torch.backends.cudnn.deterministic), _handle
+    deterministic = torch.are_deterministic_algorithms_enabled() or bool(torch.backends.cudnn.deterministic)
+    return Settings(math, deterministic, _handle)
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype:
     """The type in which a convolution reads this operand."""
-    device = "cuda" if tensor.is_cuda else "cpu"
-    if tensor.is_meta or not torch.is_autocast_enabled(device):
-        return tensor.dtype
-    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if is_eligible else tensor.dtype
+    if is_autocast(tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype("cuda" if tensor.is_cuda else "cpu")
+    return tensor.dtype
 
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_eager() -> bool:
+    """False while PyTorch records or transforms calls. It must then see operators."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or is_transformed():
+        return False
+    return not torch._C._len_torch_dispatch_stack() or get_proxy_mode() is None
 
 
 def _allows_tf32() -> bool:

@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
-from miopy.torch.inference import Slot
 from miopy.torch.layers import Layer
+from miopy.torch.packing import Slot
 
 _ABSENT = object()
 _CONSTANTS = (types.NoneType, bool, int, float, str, torch.dtype, torch.memory_format)
@@ -84,6 +84,9 @@ class Trace(fx.proxy.GraphAppendingTracer):
             node = self.graph.placeholder(f"held{len(self.held)}")
         self.held[node] = value
         return self.proxy(node)
+
+    def forget_objects(self) -> None:
+        self.held, self.slots, self.conditions = {}, {}, Conditions()
 
     def read(self, mapping: Mapping[str, Any], name: str) -> Any:
         value = mapping.get(name, _ABSENT)
