@@ -37,7 +37,7 @@ def problems_of(name, kind, layout):
         extents = (generator.randint(least, most) for _ in w_shape[2:])
         shapes[generator.randint(1, most_batch), w_shape[1] * settings.get("groups", 1), *extents] = None
     settings = settings | ({"packed_weights": True} if kind == "Convolution" else {"direction": kind})
-    return [workload.problem_from({"x_shape": x, "w_shape": w_shape, **settings}, layout=layout) for x in shapes]
+    return [workload.adjusted(miopy.ConvProblem(x_shape=x, w_shape=w_shape, **settings), None, layout) for x in shapes]
 
 
 def runner(problem, handle, layer):

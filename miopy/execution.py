@@ -8,8 +8,10 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 from miopy.db.binaries import BinaryStore, binary_key
 from miopy.device import Device
@@ -59,15 +61,23 @@ class Compiler:
 
     def kept_sources(self, plan: Plan) -> list[Source]:
         """The same through the store, which saves a later process from parsing templates. For built-in solvers."""
-        key = hashlib.sha256(repr((_STAMP, self.runtime.device, plan)).encode()).hexdigest()[:40]
-        if content := self.binaries.get_sources(key):
-            distinct, places = json.loads(content)
-            return [Source(*distinct[place]) for place in places]
-        sources = self.sources(plan)
-        order = {source: place for place, source in enumerate(dict.fromkeys(sources))}
-        distinct = [(source.kernel, source.text, source.max_registers) for source in order]
-        self.binaries.put_sources(key, json.dumps([distinct, [order[source] for source in sources]]).encode())
-        return sources
+
+        def rendered() -> Any:
+            sources = self.sources(plan)
+            order = {source: place for place, source in enumerate(dict.fromkeys(sources))}
+            return [list(map(astuple, order)), [order[source] for source in sources]]
+
+        distinct, places = self.noted(plan, rendered)
+        return [Source(*distinct[place]) for place in places]
+
+    def noted(self, inputs: object, work: Callable[[], Any]) -> Any:
+        """The JSON result of work that only the package's code, the device and the repr of `inputs` decide."""
+        key = hashlib.sha256(repr((_STAMP, self.runtime.device, inputs)).encode()).hexdigest()[:40]
+        if content := self.binaries.get_note(key):
+            return json.loads(content)
+        result = work()
+        self.binaries.put_note(key, json.dumps(result).encode())
+        return result
 
     def lacking(self, plan: Plan) -> set[Source]:
         """What would have to be compiled."""

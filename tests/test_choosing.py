@@ -110,9 +110,10 @@ def test_find_on_a_huge_problem_waits_for_no_hopeless_solver(handles, monkeypatc
     assert max(tried) <= max(4 * min(tried), 1)
 
 
-def test_a_large_result_is_verified_on_a_sample(monkeypatch):
+@pytest.mark.parametrize("shapes", [((1, 256, 76, 52), (256, 256, 3, 3)), ((1, 1, 100_000), (1, 1, 99_991))])
+def test_a_large_problem_is_verified_on_a_sample(monkeypatch, shapes):
     monkeypatch.setattr(reference, "convolve", lambda *arguments: pytest.fail("computed the whole reference"))
-    problem = make_problem((1, 256, 76, 52), (256, 256, 3, 3), dtype="bfloat16")
+    problem = make_problem(*shapes, dtype="bfloat16")
     data = TrialData(problem)
     assert "reference has" in data.fault(np.zeros(problem.y_shape, data.result_dtype), miopy.Traits())
 

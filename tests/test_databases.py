@@ -17,6 +17,7 @@ from miopy.db.binaries import BinaryStore
 from miopy.db.database import Database
 from miopy.db.folder import Folder
 from miopy.db.records import ChoiceRecord, FindRecord, PerfRecord, Rejection, Setting, Timing
+from miopy.search.advice import Advice
 
 # Written by the first release. Never change these files: every later release must read them.
 SAMPLE = Path(__file__).parent / "data" / "format1"
@@ -124,11 +125,18 @@ def test_a_later_handle_renders_no_template_unless_the_package_changed(fresh, tm
         return len(rendered)
 
     assert [renders(), renders()] == [1, 0]
-    (path,) = tmp_path.glob("home/kernels/*.src")
+    (path,) = tmp_path.glob("home/kernels/*.note")
     path.write_bytes(path.read_bytes().replace(b"sum = 0", b"sum = 1"))
     assert [renders(), renders()] == [1, 0]
     monkeypatch.setattr(execution, "_STAMP", "another release")
     assert renders() == 1
+
+
+def test_a_later_handle_in_fast_mode_asks_no_solver_for_its_estimate(fresh, monkeypatch):
+    scale(fresh(find_mode="fast"))
+    monkeypatch.setattr(Advice, "by_estimate", lambda *arguments: pytest.fail("estimated again"))
+    scale(later := fresh(find_mode="fast"))
+    assert later.stats.compiles == 0
 
 
 def test_a_binary_of_another_driver_is_a_miss(only, fresh):

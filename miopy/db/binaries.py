@@ -15,7 +15,7 @@ FOLDER = "kernels"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DEFAULT_MIB = 1024
 # Only these are ever deleted: the home may be a folder that holds other things.
-_OURS = re.compile(r"[0-9a-f]{40}\.(bin|src)|\.[0-9a-f]{32}\.tmp")
+_OURS = re.compile(r"[0-9a-f]{40}\.(bin|note)|\.[0-9a-f]{32}\.tmp")
 # No writer takes this long, so an older temporary file was left by a killed one.
 ABANDONED_SECONDS = 600
 
@@ -58,11 +58,12 @@ class BinaryStore:
     def put(self, key: str, binary: bytes) -> None:
         self._write(f"{FOLDER}/{key}.bin", binary)
 
-    def get_sources(self, key: str) -> bytes | None:
-        return self._read(f"{FOLDER}/{key}.src")
+    def get_note(self, key: str) -> bytes | None:
+        """A note is any result that is slow to work out again, such as rendered sources."""
+        return self._read(f"{FOLDER}/{key}.note")
 
-    def put_sources(self, key: str, content: bytes) -> None:
-        self._write(f"{FOLDER}/{key}.src", content)
+    def put_note(self, key: str, content: bytes) -> None:
+        self._write(f"{FOLDER}/{key}.note", content)
 
     def survey(self, limit: float) -> tuple[dict[str, int], int]:
         """The least recently used files that must go to keep within the limit, with their sizes; and the rest's."""

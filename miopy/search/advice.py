@@ -29,6 +29,11 @@ class Advice:
         """What to run without timing anything."""
         return self._leader or self.by_estimate(registry.applicable(self._problem, self._device))[0]
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether no record bears on the problem."""
+        return not (self._records or self._shipped or self.nearest)
+
     def by_estimate(self, solvers: Iterable[Solver]) -> list[Candidate]:
         """The solvers that keep within the limit: a record's winner first, then in the cost model's order."""
         fitting = [each for each in map(self.untimed, solvers) if self._fits(each)]

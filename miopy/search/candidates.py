@@ -50,7 +50,7 @@ class Candidate:
 
     @property
     def is_built_in(self) -> bool:
-        return type(self.solver).__module__.startswith("miopy.solvers.")
+        return is_built_in(self.solver)
 
     @property
     def setting(self) -> Setting:
@@ -64,6 +64,10 @@ class Candidate:
             time_ms=seconds * 1e3,
             workspace_bytes=self.plan.workspace_bytes,
         )
+
+
+def is_built_in(solver: Solver) -> bool:
+    return type(solver).__module__.startswith("miopy.solvers.")
 
 
 def check_buffer(name: str, shape: tuple[int, ...], nbytes: int, device: Device) -> None:

@@ -58,7 +58,9 @@ def explain(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Expl
     finder.stats = replace(finder.stats)  # Looking is not a hit.
     stored, advice = finder.stored(problem, limit), finder.advice(problem, limit)
     choice = policy.settled(finder, problem, mode, limit)
-    if choice is None:
+    if choice is None and mode == "fast":
+        choice = policy.untimed(advice.favourite())
+    elif choice is None:
         best = stored.winner if stored else advice.favourite()
         sequel = "a call would fail" if mode == "frozen" else "the first call will time candidates"
         source = f"{'the find-db' if stored else best.origin.value} for now; in {mode} mode {sequel}"

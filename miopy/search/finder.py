@@ -52,6 +52,16 @@ class Finder:
     def advice(self, problem: ConvProblem, limit: int) -> Advice:
         return Advice(self.database, self.device, self.stats, problem, limit)
 
+    def favourite(self, problem: ConvProblem, limit: int) -> Candidate:
+        """Fast mode's choice. Asking every solver takes tens of milliseconds, so a later process is spared it."""
+        advice, solvers = self.advice(problem, limit), registry.applicable(problem, self.device)
+        if not advice.is_silent or not all(map(candidates.is_built_in, solvers)):
+            return advice.favourite()
+        inputs = (problem, limit, [solver.name for solver in solvers])
+        noted = self.compiler.noted(inputs, lambda: advice.favourite().setting.model_dump())
+        found = candidates.stored_candidate(noted["solver"], noted["config"], problem, self.device)
+        return found if found and candidates.fits(found.plan, self.device, limit) else advice.favourite()
+
     def seeds(self, problem: ConvProblem, solver: Solver) -> list[Config]:
         return seeds.seeds(self.database, self.device, problem, solver)
 

@@ -36,6 +36,8 @@ class Choice:
 def choose(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choice:
     if choice := settled(finder, problem, mode, limit):
         return choice
+    if mode == "fast":
+        return untimed(finder.favourite(problem, limit))
     if mode == "frozen":
         raise frozen_miss(finder, problem)
     if mode == "search":
@@ -55,7 +57,7 @@ def choose(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choic
 
 
 def settled(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choice | None:
-    """The choice, unless the mode wants a measurement that the find-db does not hold."""
+    """The choice, if it is the mode's without further ado; None on a miss in the find-db."""
     if pin := pinned(finder, problem, limit):
         finder.stats.find_db_hits += 1
         return Choice(pin, "a pin")
@@ -71,10 +73,11 @@ def settled(finder: Finder, problem: ConvProblem, mode: str, limit: int) -> Choi
         return _recorded(stored)
     if problem.x_extents.outer == 0:
         return Choice(advice.favourite(), "the cost model, since the batch is empty")
-    if mode == "fast":
-        best = advice.favourite()
-        return Choice(best, f"{best.origin.value}, in fast mode")
     return None
+
+
+def untimed(favourite: Candidate) -> Choice:
+    return Choice(favourite, f"{favourite.origin.value}, in fast mode")
 
 
 def too_large_to_time(finder: Finder, problem: ConvProblem, favourite: Candidate) -> Choice | None:

@@ -15,6 +15,8 @@ from miopy.solvers.steps.epilogue import PARAMETERS
 _RANDOM_BLOCK = 1_000_003
 # Up to this much arithmetic the whole result is checked; beyond it, a sample.
 _WHOLE_FLOPS = 20_000_000
+# The whole reference loops over the taps in Python.
+_WHOLE_TAPS = 1000
 _SAMPLE_TERMS = 4_000_000
 _MOST_SAMPLES = 256
 
@@ -40,7 +42,8 @@ class TrialData:
         self._depth = max(problem.flops // max(2 * elements, 1), 1) * (2 if problem.result == "b" else 1)
         if problem.result == "x":  # Its cells differ in how many taps reach them.
             self._depth = problem.elements_of("w") // problem.x_extents.channels
-        if problem.flops <= _WHOLE_FLOPS and elements <= _RANDOM_BLOCK:
+        taps = math.prod(problem.w_extents.spatial)
+        if problem.flops <= _WHOLE_FLOPS and elements <= _RANDOM_BLOCK and taps <= _WHOLE_TAPS:
             self._places = np.arange(elements)
             self._expected = reference.convolve(problem, self.tensors, self.activation).reshape(-1)
         else:
