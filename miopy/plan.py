@@ -28,6 +28,8 @@ class PerPhase:
 
 
 Size = int | RunTime | PerPhase
+# Pairs of a kernel's name and a size's.
+SizeNames = Container[tuple[str, str]]
 
 
 def values_of(size: Size) -> tuple[int, ...]:
@@ -87,19 +89,25 @@ class Plan:
     def packing_each_call(self) -> "Plan":
         return Plan(self.packing + self.launches, {**self.packed, **self.scratch})
 
-    def with_run_time_sizes(self, only: Container[tuple[str, str]] | None = None) -> "Plan":
-        """The same plan on kernels that other batch sizes and extents can share. `only` holds (kernel, size) names."""
+    def with_run_time_sizes(self, only: SizeNames | None = None, tables: SizeNames = ()) -> "Plan":
+        """The same plan on kernels that other batch sizes and extents can share.
 
-        def generalised(kernel: str, name: str, size: Size) -> Size:
+        Sizes among `tables` arrive once per phase even where the phases agree, since for another shape they may not.
+        """
+
+        def generalised(launch: Launch, name: str, size: Size) -> Size:
             # Unless named, zeros and ones stay: they are what lets a compiler drop an axis or use a vector load.
-            if size in (0, 1) if only is None else (kernel, name) not in only:
+            if size in (0, 1) if only is None else (launch.kernel, name) not in only:
                 return size
+            if isinstance(size, int) and (launch.kernel, name) in tables:
+                phases = max(len(values_of(each)) for each in launch.sizes.values())
+                size = PerPhase((size,) * phases) if 1 < phases <= _MOST_RUN_TIME_PHASES else size
             if isinstance(size, PerPhase):
                 return replace(size, run_time=len(size.values) <= _MOST_RUN_TIME_PHASES)
             return RunTime(size) if isinstance(size, int) else size
 
         launches = (
-            replace(each, sizes={name: generalised(each.kernel, name, size) for name, size in each.sizes.items()})
+            replace(each, sizes={name: generalised(each, name, size) for name, size in each.sizes.items()})
             for each in self.launches
         )
         return replace(self, launches=tuple(launches))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from miopy.db import names
 from miopy.db.records import Setting
+from miopy.plan import Plan
 from miopy.problem import ConvProblem
 
 _MOST_FAMILIES = 2048
@@ -14,8 +15,12 @@ class Pattern:
     """A solver and config whose kernels many shapes share."""
 
     setting: Setting
-    # The (kernel, size) names that arrive at run time.
+    # The (kernel, size) names that arrive at run time, and those of them that may differ between stride phases.
     run_time: frozenset[tuple[str, str]]
+    tables: frozenset[tuple[str, str]]
+
+    def generalised(self, plan: Plan) -> Plan:
+        return plan.with_run_time_sizes(self.run_time, self.tables)
 
 
 @dataclass

@@ -5,6 +5,7 @@ A new shape shares a kernel exactly when its own plan, treated so, renders to th
 """
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,7 +16,7 @@ from miopy.db.records import ChoiceRecord, Setting
 from miopy.device import Device
 from miopy.errors import BadParameterError, MiopyWarning
 from miopy.kernels import Source, render
-from miopy.plan import Plan
+from miopy.plan import PerPhase, Plan
 from miopy.problem import ConvProblem
 from miopy.search import candidates
 from miopy.search.candidates import Candidate
@@ -78,7 +79,7 @@ def _planned(setting: Setting, problem: ConvProblem, device: Device) -> Candidat
 
 
 def _general(candidate: Candidate, pattern: Pattern) -> _Option:
-    return _Option(pattern, replace(candidate, plan=candidate.plan.with_run_time_sizes(pattern.run_time)))
+    return _Option(pattern, replace(candidate, plan=pattern.generalised(candidate.plan)))
 
 
 def _applied(patterns: Iterable[Pattern], problem: ConvProblem, device: Device, limit: int) -> list[_Option]:
@@ -100,14 +101,15 @@ def _option(setting: Setting, problem: ConvProblem, device: Device) -> _Option |
         return None
     own = {(each.kernel, each.buffers, *each.sizes): each.sizes for each in found.plan.launches}
     others = [*_grown(problem, (*_ALIKE[::2], *_UNLIKE)), *_padded(problem)]
-    run_time = {
-        (launch.kernel, name)
+    differing = {
+        ((launch.kernel, name), isinstance(size, PerPhase) or isinstance(launch.sizes[name], PerPhase))
         for plan in _plans(setting, others, device)
         for launch in plan.launches
         for name, size in own.get((launch.kernel, launch.buffers, *launch.sizes), {}).items()
         if launch.sizes[name] != size
     }
-    return _general(found, Pattern(setting, frozenset(run_time)))
+    tables = frozenset(name for name, is_table in differing if is_table)
+    return _general(found, Pattern(setting, frozenset(name for name, _ in differing), tables))
 
 
 def _new_option(finder: Finder, family: Family, problem: ConvProblem, limit: int, old: list[_Option]) -> _Option | None:
@@ -164,7 +166,7 @@ def _further_kernels(option: _Option, others: Iterable[ConvProblem], device: Dev
         return {render(launch, device) for launch in (*plan.packing, *plan.launches)}
 
     plans = _plans(option.pattern.setting, others, device)
-    needed = {source for plan in plans for source in sources(plan.with_run_time_sizes(option.pattern.run_time))}
+    needed = {source for plan in plans for source in sources(option.pattern.generalised(plan))}
     return len(needed - sources(option.candidate.plan))
 
 
@@ -186,8 +188,10 @@ def _grown(problem: ConvProblem, additions: Iterable[tuple[int, int, int]]) -> l
 
 def _padded(problem: ConvProblem) -> list[ConvProblem]:
     """With a stride, padding="same" puts more or fewer cells before the input as the extents change."""
-    axes = zip(problem.padding, problem.stride, strict=True)
-    padding = tuple((before + step * (step > 1 and before > 0), after) for (before, after), step in axes)
-    with contextlib.suppress(BadParameterError):
-        return [problem.replace(padding=padding)] * (padding != problem.padding)
-    return []
+    strided = [axis for axis, step in enumerate(problem.stride) if step > 1 and any(problem.padding[axis])]
+    padded = []
+    for axis, cells in itertools.product(strided, (1, 2)):
+        padding = [(before + cells * (at == axis), after) for at, (before, after) in enumerate(problem.padding)]
+        with contextlib.suppress(BadParameterError):
+            padded.append(problem.replace(padding=padding))
+    return padded
