@@ -68,7 +68,9 @@ def test_functions_match_pytorch_and_pass_gradcheck(name, x_shape, w_shape, opti
         return getattr(miopy.torch, name)(*tensors, **options)
 
     assert_same_with_gradients(ours(*tensors), getattr(F, name)(*tensors, **options), tensors, 1e-10)
-    assert torch.autograd.gradcheck(ours, tensors, fast_mode=True, check_batched_grad=False, nondet_tol=1e-10)
+    assert torch.autograd.gradcheck(
+        ours, tensors, fast_mode=True, check_batched_grad=True, check_forward_ad=True, nondet_tol=1e-10
+    )
     if "2d" in name:
         assert torch.autograd.gradgradcheck(ours, tensors, fast_mode=True, nondet_tol=1e-10)
 

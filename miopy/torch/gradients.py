@@ -34,7 +34,13 @@ def backward_data(dy: Tensor, w: Tensor, x_shape: Sequence[int], geometry: Geome
 
 def _apply(operator: Any, tensors: tuple[Tensor | None, ...], rest: tuple[Any, ...]) -> Tensor:
     result: Tensor
-    if not torch.compiler.is_compiling() and settings.is_transformed():
+    if settings.is_unobserved(tensors):
+        # PyTorch's way to an operator written in Python takes longer than most kernels do on a GPU.
+        if torch.is_grad_enabled():
+            result = _Direct.apply(_Bound(operator, rest), *tensors)  # type: ignore[no-untyped-call]
+        else:
+            result = operators.KERNELS[operator](*tensors, *rest)
+    elif not torch.compiler.is_compiling() and settings.is_transformed():
         result = _Transformable.apply(_Bound(operator, rest), *tensors)  # type: ignore[no-untyped-call]
     else:
         result = operator(*tensors, *rest)
@@ -57,10 +63,14 @@ def _of_transpose(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry) -> Maker
     # An output padding of a whole stride or more gives the forward problem cells that x does not have.
     sizes = geometry.forward_shape(dy.shape, w.shape)[2:]
     extra = [whole - size for whole, size in zip(sizes, x.shape[2:], strict=True)]
-    whole = torch.nn.functional.pad(x, [side for cells in extra[::-1] for side in (0, cells)]) if any(extra) else x
+
+    def resized(tensor: Tensor, sign: int) -> Tensor:
+        sides = [side for cells in extra[::-1] for side in (0, sign * cells)]
+        return torch.nn.functional.pad(tensor, sides) if any(extra) else tensor
+
     return (
-        lambda: forward(dy, w, None, geometry)[tuple(map(slice, x.shape))],
-        lambda: backward_weights(whole, dy, w.shape, geometry),
+        lambda: resized(forward(dy, w, None, geometry), -1),
+        lambda: backward_weights(resized(x, 1), dy, w.shape, geometry),
         lambda: _bias_gradient(dy),
     )
 
@@ -91,12 +101,25 @@ for _operator in _MAKERS:
     _operator.register_autograd(partial(_gradients, _operator), setup_context=_remember)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Bound:
     """An operator with all but its tensors. It is one object, because the transforms would take lists apart."""
 
     operator: Any
     rest: tuple[Any, ...]
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bound: _Bound, *tensors: Tensor | None) -> Tensor:
+        result = operators.KERNELS[bound.operator](*tensors, *bound.rest)
+        ctx.bound = bound
+        _remember(ctx, (*tensors, *bound.rest), result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx.bound.operator, ctx, gradients[0], skipped=1)
 
 
 class _Transformable(torch.autograd.Function):
@@ -114,9 +137,7 @@ class _Transformable(torch.autograd.Function):
         _remember(ctx, (*tensors, *ctx.bound.rest), output)
         ctx.save_for_forward(*tensors[:2])
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx.bound.operator, ctx, gradients[0], skipped=1)
+    backward = staticmethod(_Direct.backward)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:

@@ -32,8 +32,7 @@ def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     return as_result(like.new_empty(_in_memory_order(shape, channels_last)), channels_last)
 
 
-@torch.library.custom_op("miopy::forward", mutates_args=())
-def forward(
+def _forward(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -46,8 +45,7 @@ def forward(
     return _run(calls.convolution_forward, x, w, bias, Geometry(stride, padding, dilation, groups, channels_last))
 
 
-@torch.library.custom_op("miopy::transpose", mutates_args=())
-def transpose(
+def _transpose(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -62,8 +60,7 @@ def transpose(
     return _run(calls.convolution_transpose, x, w, bias, geometry, output_padding=tuple(output_padding))
 
 
-@torch.library.custom_op("miopy::backward_weights", mutates_args=())
-def backward_weights(
+def _backward_weights(
     dy: Tensor,
     x: Tensor,
     w_shape: list[int],
@@ -75,6 +72,16 @@ def backward_weights(
 ) -> Tensor:
     geometry = Geometry(stride, padding, dilation, groups, channels_last)
     return _run(calls.convolution_backward_weights, dy, x, _in_memory_order(w_shape, channels_last), geometry)
+
+
+forward = torch.library.custom_op("miopy::forward", _forward, mutates_args=())
+transpose = torch.library.custom_op("miopy::transpose", _transpose, mutates_args=())
+backward_weights = torch.library.custom_op("miopy::backward_weights", _backward_weights, mutates_args=())
+KERNELS: dict[Any, Callable[..., Tensor]] = {
+    forward: _forward,
+    transpose: _transpose,
+    backward_weights: _backward_weights,
+}
 
 
 @forward.register_fake
@@ -104,5 +111,5 @@ def _mapped(operator: Callable[..., Tensor], info: Any, axes: Sequence[Any], *gi
     return torch.stack([operator(*item) for item in items]), 0
 
 
-for _operator in (forward, transpose, backward_weights):
+for _operator in KERNELS:
     _operator.register_vmap(partial(_mapped, _operator))

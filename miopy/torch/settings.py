@@ -1,5 +1,6 @@
 """What a call takes from its surroundings: the handle, and PyTorch's switches."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from miopy.handle import Handle, resolved
+from miopy.torch.changes import PLAIN_TENSORS
 
 _handle: Handle | None = None
 # PyTorch 2.9 gave each kind of operator its own precision. Once one is set, reading the older switch is an error.
@@ -57,6 +59,19 @@ def is_eager() -> bool:
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or is_transformed():
         return False
     return not torch._C._len_torch_dispatch_stack() or get_proxy_mode() is None
+
+
+def is_unobserved(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether an operator's call on these would go straight to its kernel, with no mode or profiler to see it."""
+    if not is_eager() or torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled():
+        return False
+    return all(each is None or _is_ordinary(each) for each in tensors)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    # Autograd has tensors of its own that pass for plain ones, but have no memory: batched gradients, and zeros.
+    has_memory = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return type(tensor) in PLAIN_TENSORS and (tensor.is_cuda or tensor.is_cpu) and has_memory
 
 
 def _allows_tf32() -> bool:
