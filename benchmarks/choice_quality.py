@@ -57,13 +57,15 @@ def main():
     for layer in layers[:: options.every]:
         name = str(layer.problem)
         row = kept[name] = kept.get(name) or measure(layer.problem, options.budget)
-        rows.append(row)
+        rows.append(row | {"count": layer.count})
         if options.results:
             options.results.write_text(json.dumps(kept, indent=1))
         fast, hybrid = (best_of(row) / row[mode]["seconds"] for mode in MODES[:2])
         print(f"{layer.problem.geometry_text:72} {best_of(row) * 1e3:8.3f} {fast:6.2f} {hybrid:7.2f}", flush=True)
     for mode in MODES[:2]:
-        total = sum(map(best_of, rows)) / sum(row[mode]["seconds"] for row in rows)
+        total = sum(best_of(row) * row["count"] for row in rows) / sum(
+            row[mode]["seconds"] * row["count"] for row in rows
+        )
         shares = [best_of(row) / row[mode]["seconds"] for row in rows]
         mean = statistics.geometric_mean(shares)
         print(f"{mode}: {total:.3f} of tuned speed in total, geometric mean {mean:.3f}, least {min(shares):.2f}")

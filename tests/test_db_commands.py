@@ -82,6 +82,7 @@ def test_pin(db, found):
     db("pin", *SIGNAL, "--solver", "Slow", "--config", "delay=2")
     for words, complaint in (
         (["--solver", "Nobody"], "must be one of"),
+        (["Slow"], "the solver by --solver"),
         (["--solver", "Wrong"], "its result is wrong"),
         (["--solver", "Slow", "--config", "delay=3"], "delay: 2, 200"),
         (["--config", "delay=1);evil("], "whole numbers"),

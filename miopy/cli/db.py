@@ -81,6 +81,10 @@ def pin(
     """
     if remove and (solver or config):
         raise BadParameterError("--remove takes no --solver or --config")
+    if not _names_problems(selection) or (selection.source and selection.x):
+        raise BadParameterError(
+            "name what to pin by an ID from `miopy db list`, a workload, or --x and --w; and the solver by --solver"
+        )
     problems, changes = _problems(selection), _config(config or [])
     finder = _finder(Handle(selection.device, find_mode="fast"), launcher)
     if remove:

@@ -24,7 +24,7 @@ _HYBRID_MARGIN = 1.6
 _HOPELESS_SECONDS = 1.0
 _HOPELESS_MARGIN = 4.0
 # Those within this factor of the fastest are timed again, for about this long.
-_FINAL_MARGIN = 1.35
+_FINAL_MARGIN = 2.0
 _MOST_FINALISTS = 4
 _FINAL_SECONDS = {"hybrid": 0.3, "complete": 2.0}
 

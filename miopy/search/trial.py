@@ -19,7 +19,7 @@ from miopy.stats import Stats
 
 # How long one candidate is timed for, and the bounds on its runs.
 _SECONDS = {"cpu": 0.03, "gpu": 0.002}
-_LEAST_RUNS, _MOST_RUNS = 3, 20
+_LEAST_RUNS, _MOST_RUNS = 3, {"cpu": 100, "gpu": 20}
 # A run this long is its own measurement.
 _LONG_SECONDS = 0.25
 _MOST_ROUNDS = 6
@@ -88,7 +88,8 @@ class Trial:
         return [_typical(times) for times in samples]
 
     def _runs(self, seconds: float, share: float) -> int:
-        return min(round(share * _SECONDS[self._compiler.runtime.device.kind] / max(seconds, 1e-6)), _MOST_RUNS)
+        kind = self._compiler.runtime.device.kind
+        return min(round(share * _SECONDS[kind] / max(seconds, 1e-6)), _MOST_RUNS[kind])
 
     def _runner(self, executable: Executable) -> Callable[[], None]:
         stream = self._stream
