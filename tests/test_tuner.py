@@ -125,6 +125,26 @@ def test_configs_beyond_the_devices_limits_are_never_tried(only, tuning, tmp_pat
     assert sorted(each["config"]["size"] for each in attempts_in(tmp_path / "home")) == [16, 64]
 
 
+def test_a_workspace_limit_prunes_and_displaces_no_faster_config(only, tuning, tmp_path):
+    class Greedy(Scaler):
+        def plan(self, problem, device, config):
+            return replace(super().plan(problem, device, config), scratch={"spare": 4096} if config.reads == 1 else {})
+
+    only(Greedy())
+    assert miopy.tune(PROBLEM, handle=tuning)[0].config["reads"] == 1
+    assert miopy.tune(PROBLEM, workspace_limit=0, handle=tuning)[0].config["reads"] == 400
+    assert tuning._database.perf_record(PROBLEM, tuning.device, "Scaler").best.config["reads"] == 1
+    assert miopy.find(PROBLEM, handle=tuning)[0].config["reads"] == 1
+
+
+def test_a_config_of_an_older_solver_version_is_tried_first(only, tuning):
+    solver = Scaler((1, 1600))
+    only(solver)
+    miopy.tune(PROBLEM, handle=tuning)
+    solver.version, solver.choices["reads"] = 2, (1, *range(1000, 1601))
+    assert miopy.tune(PROBLEM, None, "random", trials=1, handle=tuning)[0].config["reads"] == 1
+
+
 def test_a_seed_fixes_the_trials_and_a_later_run_adds_new_ones(only, tuning, tmp_path):
     only(Scaler(tuple(range(1, 30))))
 

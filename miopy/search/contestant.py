@@ -58,7 +58,9 @@ class Contestant:
             self.search.times.setdefault(config, seconds)
 
     def follow(self, strategy: Strategy, seeds: Iterable[Config]) -> None:
-        first = self.search.untried(config for config in seeds if config in self.search.space)
+        """The seeds go first, and then the default config, in case a record put a worse one in its place."""
+        default = self.solver.default_config(self._problem, self._device)
+        first = self.search.untried(config for config in (*seeds, default) if config in self.search.space)
         self._proposals = itertools.chain(first, strategy(self.search))
         self._twins[self.entry(self.start).signature] = self.start
 

@@ -16,6 +16,7 @@ from miopy.db.records import PerfRecord, Rejection
 from miopy.errors import MiopyWarning
 from miopy.problem import ConvProblem
 from miopy.search import journal
+from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT
 from miopy.search.contestant import Contestant
 from miopy.search.finder import Finder, Progress, Ranking, no_progress
 from miopy.search.journal import Attempt, Journal, Spent
@@ -249,7 +250,9 @@ class _Run:
             self._pool.keep(each.entry(best))
             timings.append(each.candidate(best).timing(times[best]))
             trials = sum(attempt.solver == each.solver.name for attempt in self.journal.attempts)
-            finder.database.store(PerfRecord.of(self._problem, finder.device, best=timings[-1], trials=trials))
+            # The best under a special workspace limit must not displace a faster config.
+            keep = finder.database.store if self._limit == DEFAULT_WORKSPACE_LIMIT else finder.database.merge
+            keep(PerfRecord.of(self._problem, finder.device, best=timings[-1], trials=trials))
         tuned = finished or bool(self._stored and self._stored.record.tuned)
         ranking = finder.save(self._problem, self._limit, timings, rejected, partial=False, tuned=tuned)
         for line in rejected:

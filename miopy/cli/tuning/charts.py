@@ -10,7 +10,7 @@ from miopy.search.journal import Attempt
 Point = tuple[float, float]
 
 # Room for the axes' labels.
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 16, 12, 40
+_LEFT, _RIGHT, _TOP, _BOTTOM = 78, 16, 12, 40
 # Trials slower than this many times the best sit on the chart's top edge.
 _SLOWEST = 8
 
