@@ -18,6 +18,7 @@ import miopy
 from miopy import cli
 from miopy.cli.tuning import job
 from miopy.cli.tuning.ray_session import LOCAL_VARIABLES
+from miopy.runtime import discovery
 from miopy.solvers import registry
 
 
@@ -126,14 +127,14 @@ def test_ray_is_named_when_it_is_missing(tune, tmp_path, monkeypatch):
     assert "miopy[ray]" in tune(workload_in(tmp_path), "--ray", "local", status=1).err
 
 
-# Two nodes with homes of their own. Where a CPU's driver allows it, the second has one core, and so is another device.
+# Two nodes with homes of their own. The second is on the device that the last argument names.
 CLUSTER = """
 import os, sys
 from ray.cluster_utils import Cluster
 from miopy.cli.tuning.ray_session import without_dashboard
 
 cluster = Cluster()
-for name, more in (("first", {}), ("second", {"DPCPP_CPU_NUM_CUS": "1", "POCL_MAX_PTHREAD_COUNT": "1"})):
+for name, more in (("first", {}), ("second", {"MIOPY_DEVICE": sys.argv[2]})):
     os.environ.update(more, MIOPY_HOME=os.path.join(sys.argv[1], name))
     with without_dashboard():
         cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
@@ -182,7 +183,10 @@ def test_a_cluster_retries_a_killed_workers_job_and_merges_by_device(tmp_path, h
     pytest.importorskip("ray")
     path, home = tmp_path / "layers.jsonl", tmp_path / "home"
     path.write_text(json.dumps(SPARSE))
-    with running("-c", CLUSTER, tmp_path, **LOCAL_VARIABLES) as cluster:
+    # Another driver makes another device, where there is one.
+    platforms = [discovery.describe(each).platform for each in discovery.devices()]
+    other = next((each for each in platforms if each != handle.device.platform), handle.device.platform)
+    with running("-c", CLUSTER, tmp_path, other, **LOCAL_VARIABLES) as cluster:
         address = next((line.split()[1] for line in cluster.stdout if line.startswith("address")), None)
         assert address, cluster.stderr.read()
         words = (path, "--trials", 1, "--ray", address, "--json", "--report", tmp_path / "r.html")
@@ -198,10 +202,10 @@ def test_a_cluster_retries_a_killed_workers_job_and_merges_by_device(tmp_path, h
     assert command.returncode == 0, told
     assert "lost a worker" in told
     assert most_at_once == 1  # The two nodes share one machine.
-    units = {each["device"]["compute_units"] for each in json.loads(printed)}
-    assert units == {handle.device.compute_units, 1 if handle.device.is_cpu else handle.device.compute_units}
-    assert len(list(home.glob("find-db/*"))) == len(list(home.glob("perf-db/*"))) == len(units)
-    assert (tmp_path / "r.html").read_text().count("<h2>") == len(units)
+    kinds = {each["device"]["platform"] for each in json.loads(printed)}
+    assert kinds == {handle.device.platform, other}
+    assert len(list(home.glob("find-db/*"))) == len(list(home.glob("perf-db/*"))) == len(kinds)
+    assert (tmp_path / "r.html").read_text().count("<h2>") == len(kinds)
     here = miopy.Handle(home=home, find_mode="frozen")
     assert "tuned" in miopy.explain(miopy.ConvProblem(**SPARSE), handle=here).source
 

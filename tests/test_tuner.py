@@ -310,6 +310,9 @@ def test_a_worker_that_cannot_start_is_a_clear_error(fresh, monkeypatch):
         monkeypatch.setattr(sys, "executable", program)
         with pytest.raises(miopy.DeviceError, match=message):
             miopy.tune(PROBLEM, handle=handle)
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(miopy.DeviceError, match="frozen application"):
+        miopy.tune(PROBLEM, handle=handle)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,10 @@ class Worker:
     """Takes one request at a time. Its reply, which may be an error, arrives on a queue that workers share."""
 
     def __init__(self, replies: Replies) -> None:
+        if getattr(sys, "frozen", False):  # Its executable is the application, not Python.
+            raise DeviceError(
+                "tuning starts Python processes, which a frozen application cannot; import records instead"
+            )
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (The listener closes it.)
         try:
             self._process = subprocess.Popen(
