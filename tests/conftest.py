@@ -90,6 +90,7 @@ def fresh(tmp_path):
 @pytest.fixture
 def miopy_command(monkeypatch, capsys):
     """Runs the `miopy` command in this process, and gives what it printed."""
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # The command replaces it.
 
     def run(*words, status=0):
         monkeypatch.setattr(sys, "argv", ["miopy", *map(str, words)])

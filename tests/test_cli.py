@@ -1,10 +1,16 @@
 """The `miopy` command."""
 
+import importlib.metadata
+
 import pytest
 
 from miopy.bench import workload
 
 ONE = ["--x", "2,8,10,10", "--w", "8x8x3x3", "--padding", "same"]
+
+
+def test_version(miopy_command):
+    assert miopy_command("--version") == f"miopy {importlib.metadata.version('miopy')}\n"
 
 
 def test_devices(miopy_command, handle):
@@ -38,6 +44,13 @@ def test_bench(miopy_command, tmp_path, options):
     peers = [ms for name, ms in row["ms"].items() if not name.startswith("miopy")]
     assert report["total"]["ratio"] == (pytest.approx(4 * min(peers) / report["total"]["miopy_ms"]) if peers else None)
     assert 0 < report["total"]["share_of_roofline"] < 1
+
+
+def test_bench_tells_the_rows_of_a_log_apart(miopy_command, monkeypatch, tmp_path):
+    monkeypatch.setenv("MIOPY_FIND_MODE", "fast")
+    (tmp_path / "log").write_text("MIOpenDriver conv -n 2 -c 8 -H 10 -W 10 -k 8 -F 3")
+    text = miopy_command("bench", tmp_path / "log")
+    assert all(f"{direction} float32 NCHW x=2x8x10x10" in text for direction in ("forward", "backward_data"))
 
 
 def test_bench_fails_on_a_wrong_result(miopy_command, monkeypatch):

@@ -61,6 +61,13 @@ def test_solution_and_search_decide_what_is_stored(miopy_command, monkeypatch, t
     assert "tuned" in source_after("-s", 1, "--budget", 0.2)
 
 
+def test_a_line_may_be_pasted_whole(miopy_command):
+    line = ["MIOpen(HIP):", "Command", "[LogCmdConvolution]", "./bin/MIOpenDriver", "conv", *SMALL, "-!", "0"]
+    line += ["-F", "1", "-S", "0"]
+    for words in (line, line[3:], [" ".join(line)]):
+        assert "x=2x8x10x10 w=8x8x3x3 padding=1x1" in miopy_command(*words)
+
+
 def test_a_wrong_result_fails(miopy_command, monkeypatch):
     monkeypatch.setitem(registry.solvers(), Unpadded.name, Unpadded())
     assert "WRONG: element" in miopy_command("conv", *SMALL, "-F", 1, "-S", Unpadded.name, status=1)

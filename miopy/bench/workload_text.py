@@ -25,16 +25,17 @@ def read(path: Path | None, note: Callable[[str], None]) -> Counter[ConvProblem]
     """How often each problem occurs, in the order of their first lines. With no path, it reads stdin."""
     name = str(path or "stdin")
     lines = [*logs.joined(_numbered_lines(_text_of(path)))]
-    # A log holds all sorts of lines, which are passed over. JSON lines hold nothing else.
-    is_log = any(logs.commands_in(line) for _, line in lines) or not any(line.startswith("{") for _, line in lines[:1])
     # Logs repeat a few lines many times.
+    commands_in = functools.cache(logs.commands_in)
     read_command = functools.cache(lambda command, rest: reading.read(command, logs.words_of(rest)))
+    # A log holds all sorts of lines, which are passed over. JSON lines hold nothing else.
+    is_log = any(commands_in(line) for _, line in lines) or not any(line.startswith("{") for _, line in lines[:1])
     counts: Counter[ConvProblem] = Counter()
     notes: dict[str, int] = {}
     after_command = False
     for number, line in lines:
         try:
-            commands = logs.commands_in(line)
+            commands = commands_in(line)
             for found in (read_command(*command) for command in commands):
                 counts.update(found.problems)
                 notes |= {text: number for text in found.notes if text not in notes}

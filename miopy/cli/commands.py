@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from miopy import finding
+from miopy import __version__, finding
 from miopy.bench import report
 from miopy.bench.workload import Layer
 from miopy.cli import conv, db, output
@@ -25,10 +25,24 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(db.app, name="db")
 
 Ranker = Callable[[ConvProblem, Progress], list[FindResult]]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"miopy {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Holds the options that come before a command."""
 
 
 @app.command()

@@ -62,7 +62,7 @@ def _command(name: str) -> Callable[..., None]:
                     finding.tune(problem, budget, solver=solver, launcher=launcher, handle=handle, progress=progress)
                 elif not (solver or is_immediate or problem.deterministic):
                     finding.find(problem, launcher=launcher, handle=handle, progress=progress)
-            engine = finding._engine(problem, handle, launcher)
+            engine = finding.engine_of(handle, launcher)
             result = single.run(problem, engine, solver, handle.workspace_limit, runs, verifies, shows_wall)
             if not as_json:
                 output.print_run(result, shows_time)

@@ -127,10 +127,15 @@ def print_explanation(explanation: Explanation) -> None:
 def print_report(report: Report) -> None:
     totals = report.totals()
     has_queue = any(len(row.race.seconds.keys() & {QUEUE, "miopy"}) == 2 for row in report.rows)
+    problems = [row.layer.problem for row in report.rows]
+    headings = {f"{each.direction} {each.dtype} {each.layout}" for each in problems}
+    # A log mixes directions, types and epilogues, so that the shapes alone would not tell its rows apart.
+    is_mixed = len(headings) > 1 or len({each.geometry_text for each in problems}) < len(problems)
     rows = []
     for row in report.rows:
         peer, seconds = row.peer or ("-", None)
-        cells = [row.layer.problem.geometry_text, str(row.layer.count), row.solver, _figure(row.ours, 1e3)]
+        name = str(row.layer.problem) if is_mixed else row.layer.problem.geometry_text
+        cells = [name, str(row.layer.count), row.solver, _figure(row.ours, 1e3)]
         cells += [_figure(row.race.seconds.get(QUEUE), 1e3)] * has_queue
         rows.append(
             [
@@ -174,5 +179,4 @@ def print_report(report: Report) -> None:
     notes += wrong or ["Every result agrees with the float64 reference."]
     if totals["peer_ms"] is None:
         notes.append("No installed peer runs every layer. Peers: pip install torch onnx onnxruntime")
-    first = report.rows[0].layer.problem
-    print_table(f"{first.direction} {first.dtype} {first.layout} on {report.device}", headers, rows, notes)
+    print_table(f"{'Mixed problems' if is_mixed else headings.pop()} on {report.device}", headers, rows, notes)

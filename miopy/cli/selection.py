@@ -31,7 +31,7 @@ class Selection:
     source: Annotated[
         str | None,
         Argument(
-            metavar="[WORKLOAD]",
+            metavar="WORKLOAD",
             help="A log of MIOpenDriver lines, a file of JSON lines, - for either on stdin, an .onnx model, or one of: "
             f"{', '.join(workload.built_in_names())}.",
         ),
@@ -43,12 +43,12 @@ class Selection:
     stride: Annotated[str | None, Option(help="One number, or one per axis.", rich_help_panel=_ONE)] = None
     padding: Annotated[str | None, Option(help="Numbers, same or valid.", rich_help_panel=_ONE)] = None
     dilation: Annotated[str | None, Option(help="One number, or one per axis.", rich_help_panel=_ONE)] = None
-    groups: Annotated[int | None, Option(rich_help_panel=_ONE)] = None
+    groups: Annotated[int | None, Option(help="A divisor of both channel counts.", rich_help_panel=_ONE)] = None
     batch: Annotated[int | None, Option(help="Replaces the batch size.", rich_help_panel=_ALL)] = None
     layout: Annotated[str | None, Option(help="NCHW or NHWC; either serves 1D and 3D too.", rich_help_panel=_ALL)] = (
         None
     )
-    dtype: Annotated[str | None, Option(help="The inputs' type; float32 by default.", rich_help_panel=_ALL)] = None
+    dtype: Annotated[str | None, Option(help="The inputs' type, such as float16.", rich_help_panel=_ALL)] = None
     direction: Annotated[
         str | None, Option(help="forward, backward_data or backward_weights.", rich_help_panel=_ALL)
     ] = None
