@@ -64,7 +64,8 @@ class Device:
         return (512 if self.vector_width == 16 else 256) * 1024
 
     @property
-    def can_prefetch(self) -> bool:
+    def is_native_cpu(self) -> bool:
+        """Whether kernels become the host's own code, by a compiler that is known to take clang's extensions."""
         return self.is_cpu and self.driver_family in ("PoCL", "Intel(R) OpenCL")
 
     # The three figures below only feed the cost model, so rough is enough.

@@ -6,13 +6,14 @@
 //
 // Needs one stride phase, at most two axes, and BLOCK_W a multiple of ITEM_W.
 {% from "partial_vectors.cl" import finishers, readers with context %}
-{% from "transposing.cl" import transposers with context %}
+{% from "transposing.cl" import cell_finisher, cell_reader with context %}
 {% from "depthwise_slide.cl" import slide with context %}
 {% include "cpu_sweep.cl" %}
 {% include "depthwise_slide.cl" %}
 {{ readers("read", source_dtype, epilogue.accumulator, WIDTH) }}
 {{ readers("read_w", epilogue.accumulator, epilogue.accumulator, WIDTH) }}
-{{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else transposers(source_dtype, epilogue, WIDTH) }}
+{{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else cell_finisher(epilogue, WIDTH) }}
+{{ "" if CHANNELS_LAST else cell_reader("read_cells", source_dtype, epilogue.accumulator, WIDTH) }}
 
 // Rows have room for a last group of four, and an odd length that spreads them over the cache's sets.
 #define PITCH (((BLOCK_W - 1) * WINDOW_STEP + (MOST_TAPS_W - 1) * WINDOW_TAP_STEP + 4) | 1)

@@ -13,7 +13,7 @@
 {{ finisher("finish_vector", epilogue, WIDTH) }}
 {{ readers("read", source_dtype, arithmetic.source, WIDTH) }}
 {% set mask_type = "long" if size_of(arithmetic.word) == 8 else "int" %}
-typedef {{ mask_type }}{{ WIDTH }} mask_v;
+typedef {{ mask_type }}{{ WIDTH }} __attribute__((may_alias)) mask_v;
 typedef {{ "long" if launch.wide else "int" }}{{ WIDTH }} index_v;
 
 #define LANES(array) vload{{ WIDTH }}(0, array)
@@ -53,6 +53,12 @@ INLINE void locate_lanes(Lanes *lanes, Sizes sizes, Position *next, index_t coun
     }
 }
 
+{# A statement: adds the next channels to a `word` that holds the first in its low bits. #}
+{% macro join_channels(type, word, channel) -%}
+{% if arithmetic.depth > 1 -%}
+UNROLL for (int i = 1; i < DOT; i++) {{ word }} = {{ word }} & ({{ type }})((1u << i * 32 / DOT) - 1) | {{ channel }} << i * 32 / DOT;
+{%- endif %}
+{%- endmacro %}
 // Elements that are LANE_STEP apart, each in the low bits of a word.
 INLINE word_v read_spaced(global const source_t *p) {
 {% if LANE_STEP == 1 %}
@@ -66,45 +72,47 @@ INLINE word_v read_spaced(global const source_t *p) {
 }
 
 // The slow way, for a load that would leave the tensor, or padding that is not zeros.
-RARELY void read_each(word_t *words, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, const index_t *reach) {
+RARELY void stage_each(word_t *to, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, const index_t *reach) {
     NO_UNROLL for (int lane = 0; lane < WIDTH; lane++) {
         const index_t at[3] = { lanes->at[0][lane], lanes->at[1][lane], lanes->at[2][lane] };
         const index_t d = wrap(at[0] + reach[0], SOURCE_D), h = wrap(at[1] + reach[1], SOURCE_H), w = wrap(at[2] + reach[2], SOURCE_W);
-        words[lane] = read_one_if(source + plane + lanes->source[lane] + source_offset(sizes, 0, d - at[0], h - at[1], w - at[2]), in_source(sizes, d, h, w));
+        global const source_t *p = source + plane + lanes->source[lane] + source_offset(sizes, 0, d - at[0], h - at[1], w - at[2]);
+        const bool inside = in_source(sizes, d, h, w);
+        word_t word = read_one_if(p, inside);
+        {{ join_channels("word_t", "word", "(word_t)read_one_if(p + i * SOURCE_STRIDE_C, inside)") }}
+        to[lane] = word;
     }
 }
 
-// One channel's cells under one tap. `inside` masks the lanes that are not in the padding.
-INLINE word_v read_lanes(global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, const index_t *reach, index_t shift, mask_v inside) {
-    mask_v bits = 0;
+INLINE mask_v read_words(global const source_t *p, Sizes sizes) {
+    word_v word = read_spaced(p);
+    {{ join_channels("word_v", "word", "read_spaced(p + i * SOURCE_STRIDE_C)") }}
+    return AS_MASK(word);
+}
+
+// Copies `count` channels of one vector under one tap. `inside` masks the lanes that are not in the padding.
+INLINE void stage_vector(mask_v *to, long to_step, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, index_t count,
+                         const index_t *reach, mask_v inside) {
+    const index_t first = plane + source_offset(sizes, 0, reach[0], reach[1], reach[2]);
     bool is_safe = {{ "true" if padding_mode == "zeros" else "all(inside)" }};
-    NO_UNROLL for (int piece = 0; is_safe && piece < lanes->pieces; piece++) {
-        const index_t offset = plane + shift + lanes->piece_start[piece];
-        is_safe = offset >= 0 && offset + (long)WIDTH * LANE_STEP <= SOURCE_ELEMENTS;
-        if (is_safe) bits |= AS_MASK(read_spaced(source + offset)) & convert_{{ mask_type }}{{ WIDTH }}(LANES(lanes->piece_of) == (index_v)(piece));
+    NO_UNROLL for (int piece = 0; is_safe && (piece == 0 || piece < lanes->pieces); piece++) {
+        const index_t start = first + lanes->piece_start[piece];
+        is_safe = start >= 0 && start + (count - 1) * SOURCE_STRIDE_C + (long)WIDTH * LANE_STEP <= SOURCE_ELEMENTS;
+        const mask_v mask = inside & convert_{{ mask_type }}{{ WIDTH }}(LANES(lanes->piece_of) == (index_v)(piece));
+        global const source_t *p = source + start;
+        if (is_safe && piece == 0)
+            _Pragma("unroll 2") for (long i = 0; i < count / DOT; i++) to[i * to_step] = read_words(p + i * DOT * SOURCE_STRIDE_C, sizes) & mask;
+        else if (is_safe)
+            NO_UNROLL for (long i = 0; i < count / DOT; i++) to[i * to_step] |= read_words(p + i * DOT * SOURCE_STRIDE_C, sizes) & mask;
     }
-    if (is_safe) return as_{{ c_type(arithmetic.word, WIDTH) }}(bits & inside);
-    word_t words[WIDTH];
-    read_each(words, source, sizes, lanes, plane, reach);
-    return LANES(words);
+    NO_UNROLL for (index_t i = 0; !is_safe && i < count / DOT; i++)
+        stage_each((word_t *)(to + i * to_step), source, sizes, lanes, plane + i * DOT * SOURCE_STRIDE_C, reach);
 }
 
-{# Statements: stores the words of one vector, whose channel `channel` is the expression `cells`. #}
-{% macro stage_words(cells) %}
-{% if arithmetic.depth == 1 %}
-const index_t channel = c;
-*to = {{ cells }};
-{% else %}
-word_v word = 0;
-UNROLL for (int channel = c; channel < c + DOT; channel++) word = word >> 32 / DOT | {{ cells }} << 32 - 32 / DOT;
-*to = word;
-{% endif %}
-{% endmacro %}
-INLINE void stage(word_v *panels, global const source_t *source, Sizes sizes, const Lanes *lanes, int vectors, index_t group) {
-    const index_t taps = TAPS_D * TAPS_H * TAPS_W, first_plane = group * CHANNELS * SOURCE_STRIDE_C;
+INLINE void stage(mask_v *panels, global const source_t *source, Sizes sizes, const Lanes *lanes, int vectors, index_t group) {
+    const index_t taps = TAPS_D * TAPS_H * TAPS_W;
     NO_UNROLL for (index_t tap = 0; tap < taps; tap++) {
         const index_t reach[3] = { tap / TAPS_W / TAPS_H * TAP_STEP_D, tap / TAPS_W % TAPS_H * TAP_STEP_H, tap % TAPS_W * TAP_STEP_W };
-        const index_t shift = source_offset(sizes, 0, reach[0], reach[1], reach[2]);
         // A few channels at a time: enough to share the work of each vector, few enough for the prefetcher to follow.
         NO_UNROLL for (index_t first = 0; first < CHANNELS; first += STREAMS)
             NO_UNROLL for (int v = 0; v < vectors; v++) {
@@ -113,17 +121,9 @@ INLINE void stage(word_v *panels, global const source_t *source, Sizes sizes, co
                 const index_v at_{{ axis }} = LANES(lanes[v].at[{{ "DHW".index(axis) }}]) + reach[{{ "DHW".index(axis) }}];
                 inside &= convert_{{ mask_type }}{{ WIDTH }}(at_{{ axis }} >= (index_v)(0) & at_{{ axis }} < (index_v)(SOURCE_{{ axis }}));
 {% endfor %}
-                const index_t end = min(first + STREAMS, CHANNELS), start = first_plane + shift + lanes[v].piece_start[0];
-                word_v *to = panels + (v / TILE_VECTORS * PATCH_WORDS + (TAPS_FIRST ? (tap * CHANNELS + first) / DOT : first * taps + tap)) * TILE_VECTORS + v % TILE_VECTORS;
-                const index_t to_step = (TAPS_FIRST ? 1 : taps) * TILE_VECTORS;
-                if (lanes[v].pieces == 1 && start + first * SOURCE_STRIDE_C >= 0 && start + (end - 1) * SOURCE_STRIDE_C + (long)WIDTH * LANE_STEP <= SOURCE_ELEMENTS{{ "" if padding_mode == "zeros" else " && all(inside)" }})
-                    for (index_t c = first; c < end; c += DOT, to += to_step) {
-                        {{ stage_words("as_%s(AS_MASK(read_spaced(source + start + channel * SOURCE_STRIDE_C)) & inside)" % c_type(arithmetic.word, WIDTH)) | indent(24) | trim }}
-                    }
-                else
-                    NO_UNROLL for (index_t c = first; c < end; c += DOT, to += to_step) {
-                        {{ stage_words("read_lanes(source, sizes, lanes + v, first_plane + channel * SOURCE_STRIDE_C, reach, shift, inside)") | indent(24) | trim }}
-                    }
+                const index_t row = TAPS_FIRST ? (tap * CHANNELS + first) / DOT : first * taps + tap;
+                stage_vector(panels + (v / TILE_VECTORS * PATCH_WORDS + row) * TILE_VECTORS + v % TILE_VECTORS, (TAPS_FIRST ? 1 : taps) * TILE_VECTORS,
+                             source, sizes, lanes + v, (group * CHANNELS + first) * SOURCE_STRIDE_C, min((index_t)STREAMS, CHANNELS - first), reach, inside);
             }
     }
 }
@@ -160,7 +160,7 @@ KERNEL void direct_channels_first(global const source_t *restrict source, global
     weights += (sizes.phase * GROUPS + group) * FILTERS * PATCH_WORDS;
 
     Lanes lanes[MOST_VECTORS];
-    word_v panels[MOST_VECTORS * PATCH_WORDS];
+    mask_v panels[MOST_VECTORS * PATCH_WORDS];
     Position next = position_of(sizes, first_pixel);
     NO_UNROLL for (int v = 0; v < vectors; v++) locate_lanes(lanes + v, sizes, &next, PIXELS - first_pixel - v * WIDTH);
     stage(panels, source, sizes, lanes, vectors, group);
@@ -172,10 +172,9 @@ KERNEL void direct_channels_first(global const source_t *restrict source, global
         NO_UNROLL for (int v = 0; v < vectors; v += TILE_VECTORS) {
             sum_v sums[TILE_M][TILE_VECTORS];
             FOR_EACH_SUM(m, i) sums[m][i] = 0;
-{% if AHEAD % 2 %}
+{% if PREFETCHES %}
+            // Asks for the results of the next rows, and for a share of the source that comes next.
             FOR_EACH_SUM(m, i) if (i * WIDTH % LINE(result.out) == 0) PREFETCH(result.out + lanes[v + i].result[0] + (group * FILTERS + filter + TILE_M + m) * RESULT_STRIDE_C);
-{% endif %}
-{% if AHEAD // 2 %}
             const index_t share = CEIL_DIV(CHANNELS, BLOCK_M / TILE_M), from = (filter - first_filter) / TILE_M * share;
             for (index_t c = from; c < min(from + share, CHANNELS); c++)
                 UNROLL for (int i = 0; i < PANEL * min(LANE_STEP, 2); i += LINE(source)) PREFETCH(source + (group * CHANNELS + c) * SOURCE_STRIDE_C + lanes[v].source[0] + BLOCK_N * LANE_STEP + i);

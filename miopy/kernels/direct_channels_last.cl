@@ -134,10 +134,9 @@ KERNEL void direct_channels_last(global const source_t *restrict source, global 
         NO_UNROLL for (index_t filter = first_filter; filter < end_filter; filter += PANEL) {
             sum_v sums[TILE_M][TILE_VECTORS];
             FOR_EACH_SUM(m, v) sums[m][v] = 0;
-{% if AHEAD % 2 %}
+{% if PREFETCHES %}
+            // Asks for the results of the next rows, and for a share of the source that comes next.
             FOR_EACH_SUM(m, v) if (v * WIDTH % LINE(result.out) == 0) PREFETCH(result.out + pixels[m].result + TILE_M * RESULT_STRIDE_W * PHASES_W + group * FILTERS + filter + v * WIDTH);
-{% endif %}
-{% if AHEAD // 2 %}
             const index_t share = CEIL_DIV(CEIL_DIV(CHANNELS, LINE(source)), BLOCK_N / PANEL) * LINE(source), from = (filter - first_filter) / PANEL * share;
             for (index_t c = from; c < min(from + share, CHANNELS); c += LINE(source))
                 UNROLL for (int m = 0; m < TILE_M; m++) PREFETCH(source + source_offset(sizes, pixels[m].n, pixels[m].d, pixels[m].h + (TAPS_H - 1) * TAP_STEP_H, pixels[m].w + TILE_M * STEP_W) + group * CHANNELS + c);

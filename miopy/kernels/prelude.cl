@@ -48,7 +48,7 @@ constant index_t {{ name }}_BY_PHASE[] = { {{ size.values | join(", ") }} };
 {% if device.is_cpu %}
 #define RARELY static __attribute__((noinline))
 // Asks for a cache line. Any address will do.
-#define PREFETCH(pointer) {{ "__builtin_prefetch((global const char *)(pointer), 0, 2)" if device.can_prefetch else "(void)0" }}
+#define PREFETCH(pointer) {{ "__builtin_prefetch((global const char *)(pointer), 0, 2)" if device.is_native_cpu else "(void)0" }}
 #define LINE(pointer) (64 / (int)sizeof(*(pointer)))
 {% endif %}
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

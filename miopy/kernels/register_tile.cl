@@ -4,8 +4,8 @@
 {% from "elements.cl" import multiply_add with context %}
 {% from "x86.cl" import dot_product with context %}
 
-{# `source_in_rows` says which operand the rows hold; the panel holds the other. #}
-{% macro register_tile(arithmetic, row_space, panel_space, source_in_rows=true) %}
+{# `source_in_rows` says which operand the rows hold; the panel holds the other. A row's words are `row_step` apart. #}
+{% macro register_tile(arithmetic, row_space, panel_space, source_in_rows=true, row_step=1) %}
 #define PANEL (TILE_VECTORS * WIDTH)
 #define DOT {{ arithmetic.depth }}
 typedef {{ c_type(arithmetic.word) }} word_t;
@@ -26,7 +26,7 @@ INLINE void accumulate(sum_v sums[TILE_M][TILE_VECTORS], {{ row_space }} const a
         word_v vectors[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = vload{{ WIDTH }}(v, panel + k * PANEL);
         UNROLL for (int m = 0; m < TILE_M; m++) {
-            const word_v word = rows[m][k];
+            const word_v word = rows[m][k * {{ row_step }}];
             UNROLL for (int v = 0; v < TILE_VECTORS; v++)
                 sums[m][v] = multiply_add({{ "word, vectors[v]" if source_in_rows != arithmetic.weights_first else "vectors[v], word" }}, sums[m][v]);
         }

@@ -7,14 +7,10 @@
 ({% for quad in range(0, width, 4) %}{% for name, lane in picks %}{{ (a, b)[name] }}.s{{ "%x" % (quad + lane) }}{{ "" if loop.last else ", " }}{% endfor %}{{ "" if loop.last else ", " }}{% endfor %})
 {%- endmacro %}
 
-{# Defines `read_cells` and `finish_cells`, on vectors of `width` channels that are `stride` apart. #}
-{% macro transposers(source_dtype, epilogue, width) %}
-{% set vector_t = c_type(epilogue.accumulator, width) %}
-{{ reader("read_quad", source_dtype, epilogue.accumulator, 4) }}
-{{ finishers("finish_quad", epilogue, 4, false) }}
-
-// Lane 4q + j of vector i changes places with lane 4q + i of vector j.
-INLINE void transpose_quads({{ vector_t }} to[4], const {{ vector_t }} from[4]) {
+{# Defines `name(to, from)`: lane 4q + j of vector i changes places with lane 4q + i of vector j. #}
+{% macro transposer(name, dtype, width) %}
+{% set vector_t = c_type(dtype, width) %}
+INLINE void {{ name }}({{ vector_t }} to[4], const {{ vector_t }} from[4]) {
 {% for pair in (0, 2) %}
 {% for side, lane in (("low", 0), ("high", 2)) %}
     const {{ vector_t }} {{ side }}{{ pair }} = ({{ vector_t }}){{ interleaved("from[%d]" % pair, "from[%d]" % (pair + 1), ((0, lane), (1, lane), (0, lane + 1), (1, lane + 1)), width) }};
@@ -24,14 +20,26 @@ INLINE void transpose_quads({{ vector_t }} to[4], const {{ vector_t }} from[4]) 
     to[{{ loop.index0 }}] = ({{ vector_t }}){{ interleaved(side ~ 0, side ~ 2, ((0, lane), (0, lane + 1), (1, lane), (1, lane + 1)), width) }};
 {% endfor %}
 }
+{% endmacro %}
 
-INLINE void read_cells({{ vector_t }} cells[4], global const {{ c_type(source_dtype) }} *p, long stride) {
+{# Defines `name(cells, pointer, stride)`: four cells, each a vector of `width` channels that lie `stride` apart. #}
+{% macro cell_reader(name, dtype, target, width) %}
+{% set vector_t = c_type(target, width) %}
+{{ reader(name ~ "_quad", dtype, target, 4) }}
+{{ transposer(name ~ "_transpose", target, width) }}
+INLINE void {{ name }}({{ vector_t }} cells[4], global const {{ c_type(dtype) }} *p, long stride) {
     {{ vector_t }} quads[4];
     UNROLL for (int j = 0; j < 4; j++)
-        quads[j] = ({{ vector_t }})({% for quad in range(0, width, 4) %}read_quad(p + (j + {{ quad }}) * stride){{ "" if loop.last else ", " }}{% endfor %});
-    transpose_quads(cells, quads);
+        quads[j] = ({{ vector_t }})({% for quad in range(0, width, 4) %}{{ name }}_quad(p + (j + {{ quad }}) * stride){{ "" if loop.last else ", " }}{% endfor %});
+    {{ name }}_transpose(cells, quads);
 }
+{% endmacro %}
 
+{# Defines `finish_cells`, which is the reverse, through the epilogue. #}
+{% macro cell_finisher(epilogue, width) %}
+{% set vector_t = c_type(epilogue.accumulator, width) %}
+{{ finishers("finish_quad", epilogue, 4, false) }}
+{{ transposer("transpose_quads", epilogue.accumulator, width) }}
 // Of the four cells, `count` exist; of the lanes, `channels`.
 INLINE void finish_cells(Result result, index_t offset, index_t stride, index_t channel, index_t channels, const {{ vector_t }} cells[4], index_t count) {
     {{ vector_t }} quads[4];

@@ -7,86 +7,25 @@
 //     zeros [DEPTH]    inputs [point][tile / TILE_M][channel / WIDTH][TILE_M][WIDTH]    one panel of weights
 //
 // Vectors always run across channels. Needs BLOCK_M a multiple of TILE_M up to MOST_TILES, and BLOCK_N of PANEL.
-{% from "partial_vectors.cl" import finishers, readers with context %}
+{% from "partial_vectors.cl" import finishers with context %}
 {% from "register_tile.cl" import register_tile with context %}
-{% from "transposing.cl" import transposers with context %}
+{% from "transposing.cl" import cell_finisher with context %}
+{% from "winograd_tiles.cl" import square_reader with context %}
 {% include "cpu_sweep.cl" %}
 {% include "winograd_panel.cl" %}
 {{ register_tile(arithmetic, "global", "global") }}
-{{ readers("read", source_dtype, "float32", WIDTH) }}
-{{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else transposers(source_dtype, epilogue, WIDTH) }}
+{% include "winograd_tiles.cl" %}
+{{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else cell_finisher(epilogue, WIDTH) }}
 
 #define X_POINT (MOST_TILES * DEPTH + 16)
 
-// The first result cell of a tile.
-typedef struct { index_t n, h, w; } Tile;
-
-INLINE Tile locate_tile(Sizes sizes, uindex_t index) {
-    const index_t w = peel(&index, CEIL_DIV(RESULT_W, TILE)) * TILE, h = peel(&index, CEIL_DIV(RESULT_H, TILE)) * TILE;
-    const Tile tile = { index, h, w };
-    return tile;
-}
-
-INLINE void store_points(global float *inputs, Sizes sizes, uint tile, index_t channel, const vector_t cells[POINTS]) {
+INLINE void transform_tiles_store(global float *inputs, Sizes sizes, uint tile, index_t channel, const vector_t cells[POINTS]) {
     vector_t points[POINTS];
     transform_input(points, cells);
     inputs += tile / TILE_M * TILE_M * DEPTH + channel * TILE_M + tile % TILE_M * WIDTH;
     UNROLL for (int point = 0; point < POINTS; point++) vstore{{ WIDTH }}(points[point], 0, inputs + point * X_POINT);
 }
-
-// The slow way, for the last few channels and whatever else a whole vector cannot read.
-RARELY void transform_each(global float *inputs, global const source_t *planes, Sizes sizes, Tile tile, int place, index_t channel) {
-    vector_t cells[POINTS];
-    NO_UNROLL for (int i = 0; i < POINTS; i++) {
-        const index_t h = wrap(ORIGIN_H + tile.h + i / SIDE, SOURCE_H), w = wrap(ORIGIN_W + tile.w + i % SIDE, SOURCE_W);
-        cells[i] = read_some(planes + channel * SOURCE_STRIDE_C + source_offset(sizes, tile.n, 0, h, w), SOURCE_STRIDE_C, in_source(sizes, 0, h, w) ? CHANNELS - channel : 0);
-    }
-    store_points(inputs, sizes, place, channel, cells);
-}
-
-{% if CHANNELS_LAST %}
-INLINE void transform_tiles(global float *inputs, global const source_t *source, global const source_t *zeros, Sizes sizes, index_t group, const Tile *tiles, int count) {
-    source += group * CHANNELS;
-    NO_UNROLL for (int t = 0; t < count; t++) {
-        global const source_t *starts[POINTS];
-        NO_UNROLL for (int row = 0; row < SIDE; row++)
-            UNROLL for (int column = 0; column < SIDE; column++) {
-                const index_t h = wrap(ORIGIN_H + tiles[t].h + row, SOURCE_H), w = wrap(ORIGIN_W + tiles[t].w + column, SOURCE_W);
-                starts[row * SIDE + column] = in_source(sizes, 0, h, w) ? source + source_offset(sizes, tiles[t].n, 0, h, w) : zeros;
-            }
-        NO_UNROLL for (index_t channel = 0; channel + WIDTH <= CHANNELS; channel += WIDTH) {
-            vector_t cells[POINTS];
-            UNROLL for (int i = 0; i < POINTS; i++) cells[i] = read(starts[i] + channel);
-            store_points(inputs, sizes, t, channel, cells);
-        }
-        if (CHANNELS % WIDTH) transform_each(inputs, source, sizes, tiles[t], t, CHANNELS / WIDTH * WIDTH);
-    }
-}
-{% else %}
-INLINE void transform_tiles(global float *inputs, global const source_t *source, global const source_t *zeros, Sizes sizes, index_t group, const Tile *tiles, int count) {
-    NO_UNROLL for (index_t channel = 0; channel < CHANNELS; channel += WIDTH)
-        NO_UNROLL for (int t = 0; t < count; t++) {
-            const index_t top = ORIGIN_H + tiles[t].h, left = ORIGIN_W + tiles[t].w;
-            const index_t first = (group * CHANNELS + channel) * SOURCE_STRIDE_C + source_offset(sizes, tiles[t].n, 0, top, left);
-            // Cells in the padding are read from the neighbouring rows and masked, provided that those exist.
-            const bool is_safe = first >= 0 && first + (WIDTH - 1) * SOURCE_STRIDE_C + (SIDE - 1) * SOURCE_STRIDE_H + 8 <= SOURCE_ELEMENTS;
-            const bool is_inside = in_source(sizes, 0, top, left) & in_source(sizes, 0, top + SIDE - 1, left + SIDE - 1);
-            if (!is_safe || channel + WIDTH > CHANNELS{{ "" if padding_mode == "zeros" else " || !is_inside" }}) {
-                transform_each(inputs, source + group * CHANNELS * SOURCE_STRIDE_C, sizes, tiles[t], t, channel);
-                continue;
-            }
-            vector_t cells[POINTS];
-            NO_UNROLL for (int row = 0; row < SIDE; row++) {
-                vector_t line[8];
-                UNROLL for (int i = 0; i < SIDE; i += 4) read_cells(line + i, source + first + row * SOURCE_STRIDE_H + i, SOURCE_STRIDE_C);
-                UNROLL for (int i = 0; i < SIDE; i++) cells[row * SIDE + i] = line[i];
-                if (!is_inside)
-                    UNROLL for (int i = 0; i < SIDE; i++) if (!in_source(sizes, 0, top + row, left + i)) cells[row * SIDE + i] = 0;
-            }
-            store_points(inputs, sizes, t, channel, cells);
-        }
-}
-{% endif %}
+{{ square_reader("transform_tiles", "SOURCE", source_dtype) }}
 
 // One point's products, for TILE_M tiles. It asks for the next point's weights meanwhile.
 INLINE void multiply(vector_t *products, global const float *inputs, global const float *weights, global const float *coming, Sizes sizes) {
@@ -124,7 +63,7 @@ INLINE void store_tile(Result result, Sizes sizes, Tile tile, index_t channel, i
 
 KERNEL void winograd_fused(global const source_t *restrict source, global const {{ "float" if PACKED else "w_t" }} *restrict w, global float *scratch, RESULT_PARAMETERS, Sizes sizes) {
     const Result result = RESULT;
-    global float *zeros = scratch + get_group_id(0) * SCRATCH, *inputs = zeros + DEPTH + DEPTH % 16;
+    global float *zeros = scratch + get_group_id(0) * SCRATCH, *inputs = zeros + CEIL_DIV(DEPTH, 16) * 16;
     for (index_t i = 0; i < DEPTH; i++) zeros[i] = 0;
     const long item = get_group_id(0), items = get_num_groups(0);
     NO_UNROLL for (index_t job = item * JOBS / items; job < (item + 1) * JOBS / items; job++) {
@@ -135,7 +74,7 @@ KERNEL void winograd_fused(global const source_t *restrict source, global const 
         const int count = min(BLOCK_M, TILES - first_tile), padded_count = CEIL_DIV(count, TILE_M) * TILE_M;
         Tile tiles[MOST_TILES];
         NO_UNROLL for (int t = 0; t < padded_count; t++) tiles[t] = locate_tile(sizes, first_tile + min(t, count - 1));
-        transform_tiles(inputs, source, (global const source_t *)zeros, sizes, group, tiles, padded_count);
+        transform_tiles(inputs, source, zeros, sizes, tiles, padded_count, group * CHANNELS, CHANNELS);
 
         NO_UNROLL for (index_t filter = first_filter; filter < min(first_filter + BLOCK_N, FILTERS); filter += PANEL) {
 {% if PACKED %}

@@ -10,7 +10,7 @@ from miopy.solvers.steps import cpu
 from miopy.solvers.steps.depthwise_packing import packed_by_tap
 from miopy.solvers.steps.depthwise_slide import slide_constants, slide_cycles, why_not_across_channels
 from miopy.solvers.steps.gemm import PACKED
-from miopy.solvers.steps.grid import ceil_div, least_bytes, traffic_seconds, widest
+from miopy.solvers.steps.grid import ceil_div, traffic_seconds, widest
 from miopy.solvers.steps.sweep import sweep_of
 
 _MOST_TAPS = 11
@@ -38,8 +38,7 @@ class DepthwiseRows(Solver):
         return Space({"width": (width,), "item_w": items, "ahead": (0, 1, 2, 4)})
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
-        # Tensors that the last cache holds arrive in time by themselves.
-        ahead = 2 * (least_bytes(problem) > 4e6 * device.compute_units)
+        ahead = 2 * cpu.wants_prefetch(problem, device)
         configs = [
             each for each in self.space(problem, device) if each.ahead == ahead and each.item_w <= 14 - 3 * ahead
         ]

@@ -38,7 +38,7 @@ class DirectChannelsFirst(Solver):
         choices = {
             "block_m": covering((32, 64, 128, 256, 512, 1024, 4096), product.sweep.filters),
             "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024), product.sweep.pixels),
-            "ahead": (0, 1, 2, 3),
+            "prefetch": (0, 1),
             "streams": (4, 8, 16, 32, 64),
         }
         return product.tiles.extended(choices, lambda config: product.fits(round_up(config.block_n, panel_of(config))))
@@ -47,7 +47,7 @@ class DirectChannelsFirst(Solver):
         product, space = _Product(problem, device), self.space(problem, device)
         fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
         configs = [
-            Config(tile, block_m=block_m, block_n=block_n, ahead=0, streams=16)
+            Config(tile, block_m=block_m, block_n=block_n, prefetch=cpu.wants_prefetch(problem, device), streams=16)
             for tile in register_tile.likely_tiles(product.tiles, product.sweep.pixels)
             for block_m in space.choices["block_m"]
             for block_n in [size for size in space.choices["block_n"] if size <= max(fitting, 16)][-3:]
@@ -71,7 +71,7 @@ class DirectChannelsFirst(Solver):
             "LANE_STEP": sweep.slides[2].step,
             "MOST_VECTORS": round_up(config.block_n, panel_of(config)) // config.width,
             "STREAMS": config.streams,
-            "AHEAD": config.ahead,
+            "PREFETCHES": config.prefetch,
         }
         launch = cpu.sweep_launch(
             "direct_channels_first",
@@ -133,7 +133,7 @@ class _Product:
         row_breaks = min(config.width / along_w.count, 1)
         image_breaks = 1 if sweep.phases > 1 else min(config.width * sweep.batch / sweep.pixels, 1)
         continuous = along_w.step == 1 and along_w.count == along_w.source_size
-        reading = (1.5, 2.5, config.width)[min(along_w.step, 3) - 1] + 6 * (image_breaks if continuous else row_breaks)
+        reading = (1.5, 2.5, config.width)[min(along_w.step, 3) - 1] + 3 * (image_breaks if continuous else row_breaks)
         per_vector = elements * (reading + 8 / min(sweep.channels, 16)) + 20 + 10 * config.width * row_breaks
         per_tile = words * register_tile.step_cycles(self.arithmetic, config) + 10
         per_tile += sums * (1.5 + 2 * config.width * image_breaks)

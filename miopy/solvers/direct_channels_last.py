@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from miopy.device import Device
-from miopy.plan import Plan
+from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, at_most, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, fill_zero, round_up, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, fill_zero, memory_seconds, round_up, traffic_seconds
 from miopy.solvers.steps.register_tile import Arithmetic, panel_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_not_a_sweep
 from miopy.solvers.steps.view import gemm_view
@@ -38,7 +38,7 @@ class DirectChannelsLast(Solver):
             "block_m": covering((24, 48, 96, 192, 384, 768, 1536), product.sweep.pixels),
             "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), product.sweep.filters),
             "staged": product.stagings(1),
-            "ahead": (0, 1, 2, 3),
+            "prefetch": (0, 1),
         }
         return product.tiles.extended(choices, lambda config: config.staged in product.stagings(config.tile_m))
 
@@ -47,7 +47,7 @@ class DirectChannelsLast(Solver):
         fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
         block_n = at_most(space.choices["block_n"], fitting)
         configs = [
-            Config(tile, block_m=block_m, block_n=block_n, staged=staged, ahead=0)
+            Config(tile, block_m=block_m, block_n=block_n, staged=staged, prefetch=cpu.wants_prefetch(problem, device))
             for tile in register_tile.likely_tiles(product.tiles, product.sweep.filters)
             for block_m in space.choices["block_m"]
             for staged in product.stagings(tile.tile_m)
@@ -57,8 +57,7 @@ class DirectChannelsLast(Solver):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         product = _Product(problem, device)
         sweep, arithmetic = product.sweep, product.arithmetic
-        layout = Panels(sweep.filters, product.patch_words * arithmetic.depth, panel_of(config), arithmetic.depth)
-        packing, _ = gemm.packed(gemm_view(problem, device), device, layout, arithmetic.weights)
+        packing = product.packing(config)
         padded = not config.staged and bool(sweep.padded_axes)
         if padded:
             zeros = fill_zero(_ZEROS, "int64", sweep.channels, device)
@@ -68,7 +67,7 @@ class DirectChannelsLast(Solver):
             "STAGED": config.staged,
             "PADDED": padded,
             "PATCH_WORDS": product.patch_words,
-            "AHEAD": config.ahead,
+            "PREFETCHES": config.prefetch,
         }
         launch = cpu.sweep_launch(
             "direct_channels_last",
@@ -114,6 +113,31 @@ class _Product:
         in_place = self.problem.dtype == self.arithmetic.source and self.sweep.channels % self.arithmetic.depth == 0
         fits = tile_m * self.patch_words * self.arithmetic.word_bytes <= cpu.MOST_PRIVATE_BYTES
         return [0] * in_place + [1] * fits
+
+    def packing(self, config: Config) -> Plan:
+        problem, sweep, arithmetic, panel = self.problem, self.sweep, self.arithmetic, panel_of(config)
+        if arithmetic.instruction:
+            layout = Panels(sweep.filters, self.patch_words * arithmetic.depth, panel, arithmetic.depth)
+            return gemm.packed(gemm_view(problem, self.device), self.device, layout, arithmetic.weights)[0]
+        # Channels are read in long runs where they are neighbours, and a few at a time where the filters are.
+        chunk = (
+            16 if sweep.w_filter == 1 else max(round_up(ceil_div(sweep.channels, self.device.compute_units), 16), 64)
+        )
+        nbytes = sweep.phases * sweep.groups * round_up(sweep.filters, panel) * sweep.patch * arithmetic.word_bytes
+        launch = Launch(
+            "pack_panels",
+            ("w", gemm.PACKED),
+            sweep.phases * sweep.groups * ceil_div(sweep.channels, chunk),
+            group_size=1,
+            constants={"WIDTH": config.width, "PANEL": panel},
+            # As arguments, so that one binary packs every layer.
+            sizes=cpu.as_arguments(sweep.weight_sizes() | {"CHUNK": chunk, "PATCH": sweep.patch}),
+            context={"w_dtype": problem.w_dtype, "packed_dtype": arithmetic.weights},
+            seconds=memory_seconds(
+                self.device, problem.bytes_of("w") * (2 if 1 in (sweep.w_filter, sweep.w_channel) else 5)
+            ),
+        )
+        return Plan(packing=(launch,), packed={gemm.PACKED: nbytes})
 
     def blocks(self, config: Config) -> tuple[int, int, int]:
         """The pixels and the filters of a work-item, and how many items there are."""

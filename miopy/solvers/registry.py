@@ -27,6 +27,7 @@ from miopy.solvers.tensor_gemm import ImplicitGemmMma, ImplicitGemmWgmma, Merged
 from miopy.solvers.tma_gemm import ImplicitGemmTma
 from miopy.solvers.winograd import Winograd
 from miopy.solvers.winograd_fused import WinogradFused
+from miopy.solvers.winograd_gradient import WinogradGradient
 
 _BUILT_IN: tuple[Solver, ...] = (
     ImplicitGemmWgmma(),
@@ -39,6 +40,7 @@ _BUILT_IN: tuple[Solver, ...] = (
     DirectChannelsLast(),
     DirectChannelsFirst(),
     WinogradFused(),
+    WinogradGradient(),
     DepthwiseRows(),
     DepthwisePlanes(),
     ImplicitGemm(),

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Launch, Plan, RunTime, Size
 from miopy.problem import ConvProblem
@@ -17,18 +16,11 @@ from miopy.solvers.steps.geometry import WIDE_ELEMENTS
 from miopy.solvers.steps.grid import ceil_div, evened, item_launch, joined, memory_seconds, round_up, widest
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
 from miopy.solvers.steps.view import GemmView, gemm_view
+from miopy.solvers.steps.winograd_tiles import tile_count, why_no_transform
 
 _CHUNK_KIB = (256, 1024, 4096, 16384, 65536, 163840)
 _MOST_CHUNKS = 1024
 _INPUTS, _PRODUCTS = "transformed_x", "products"
-
-
-def why_no_winograd(problem: ConvProblem) -> str | None:
-    if problem.w_extents.spatial != (3, 3) or max(*problem.stride, *problem.dilation) > 1:
-        return "it needs a 3x3 filter with a stride and a dilation of 1"
-    if problem.accumulator != "float32" or problem.layout == layouts.QUADS:
-        return "it computes in float32, on NCHW or NHWC"
-    return why_no_single_sweep(problem)
 
 
 class Winograd(Solver):
@@ -37,7 +29,7 @@ class Winograd(Solver):
     name = "Winograd"
 
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
-        return why_no_winograd(problem)
+        return why_no_transform(problem) or why_no_single_sweep(problem)
 
     def traits(self, problem: ConvProblem) -> Traits:
         return Traits(winograd=True)
@@ -126,8 +118,7 @@ class _Tiling:
 
     @property
     def tiles(self) -> int:
-        _, height, width = self.sweep.slides
-        return self.sweep.batch * ceil_div(height.count, self.tile) * ceil_div(width.count, self.tile)
+        return tile_count(self.sweep, self.tile)
 
     @property
     def tile_bytes(self) -> int:
@@ -164,6 +155,8 @@ class _Tiling:
             chunk = {"FIRST_TILE": 0, "TILES": count}
         # A CPU takes as long for one lane as for a whole vector.
         moved = 4 * self.points * items * (2.2 * device.vector_width if device.is_cpu else 1.6)
+        if device.is_cpu and which == "input":  # Each chunk then waits for all the weights.
+            moved += 8 * self.points * sweep.result_channels * sweep.channels
         return item_launch(
             f"winograd_{which}",
             buffers,

@@ -12,12 +12,9 @@ from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
 from miopy.solvers.steps.geometry import WIDE_ELEMENTS
 from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up, traffic_seconds
-from miopy.solvers.steps.register_tile import Arithmetic, panel_of
-from miopy.solvers.steps.sweep import Sweep, sweep_of
-from miopy.solvers.winograd import why_no_winograd
-
-_ARITHMETIC = Arithmetic.plain("float32")
-_SCRATCH = "transformed_x"
+from miopy.solvers.steps.register_tile import panel_of
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
+from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform
 
 
 class WinogradFused(Solver):
@@ -26,7 +23,7 @@ class WinogradFused(Solver):
     name = "WinogradFused"
 
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
-        return cpu.why_not_cpu(problem, device) or why_no_winograd(problem)
+        return cpu.why_not_cpu(problem, device) or why_no_transform(problem) or why_no_single_sweep(problem)
 
     def traits(self, problem: ConvProblem) -> Traits:
         return Traits(winograd=True)
@@ -42,7 +39,7 @@ class WinogradFused(Solver):
         }
         return tiling.register_tiles.extended(
             choices,
-            lambda config: 4 * _points(config) * _most_tiles(config) * panel_of(config) <= cpu.MOST_PRIVATE_BYTES,
+            lambda config: 4 * points_of(config) * _most_tiles(config) * panel_of(config) <= cpu.MOST_PRIVATE_BYTES,
         )
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
@@ -68,7 +65,7 @@ class WinogradFused(Solver):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         tiling = _Tiling(problem, device)
-        sweep, points, depth = tiling.sweep, _points(config), tiling.depth(config)
+        sweep, points, depth = tiling.sweep, points_of(config), tiling.depth(config)
         block_m, block_n, jobs = tiling.blocks(config)
         items = min(jobs, config.items_per_core * device.compute_units)
         scratch = round_up(depth, 16) + points * (_most_tiles(config) * depth + 16)
@@ -90,36 +87,29 @@ class WinogradFused(Solver):
             "winograd_fused",
             problem,
             sweep,
-            (gemm.PACKED if config.pack else "w", _SCRATCH),
+            (gemm.PACKED if config.pack else "w", SCRATCH),
             items,
             constants=register_tile.tile_constants(config) | shared | constants,
             sizes=sizes | {"SCRATCH": scratch},
-            context={"arithmetic": _ARITHMETIC},
+            context={"arithmetic": FLOAT32},
             seconds=tiling.seconds(config),
         )
         launch = replace(launch, wide=launch.wide or max(scratch, tiling.panel_floats(config)) >= WIDE_ELEMENTS)
-        plan = Plan((launch,), {_SCRATCH: 4 * scratch * items})
+        plan = Plan((launch,), {SCRATCH: 4 * scratch * items})
         if config.pack:
             panels = sweep.groups * ceil_div(sweep.filters, panel_of(config))
-            of_weights = {
-                name: size for name, size in sweep.sizes().items() if name.startswith(("W_", "CHANNELS", "FILTERS"))
-            }
             packing = Launch(
                 "winograd_panels",
                 ("w", gemm.PACKED),
                 panels,
                 group_size=1,
                 constants=shared,
-                sizes=of_weights,
+                sizes=cpu.as_arguments(sweep.weight_sizes()),
                 context={"w_dtype": problem.w_dtype},
                 seconds=tiling.packing_seconds(config),
             )
             plan += Plan(packing=(packing,), packed={gemm.PACKED: 4 * panels * tiling.panel_floats(config)})
         return plan + border_plan(problem, device)
-
-
-def _points(config: Config) -> int:
-    return (config.tile + 2) ** 2
 
 
 def _most_tiles(config: Config) -> int:
@@ -141,24 +131,23 @@ class _Tiling:
 
     @cached_property
     def register_tiles(self) -> Space:
-        space = register_tile.tile_space(self.device, _ARITHMETIC, self.tiles(2), self.sweep.filters)
+        space = register_tile.tile_space(self.device, FLOAT32, self.tiles(2), self.sweep.filters)
         # Channels that are first are transposed four at a time.
         return space.extended({"width": [width for width in space.choices["width"] if width >= 4]})
 
     def tiles(self, tile: int) -> int:
-        _, height, width = self.sweep.slides
-        return self.sweep.batch * ceil_div(height.count, tile) * ceil_div(width.count, tile)
+        return tile_count(self.sweep, tile)
 
     def depth(self, config: Config) -> int:
         return round_up(self.sweep.channels, config.width)
 
     def panel_floats(self, config: Config) -> int:
-        return _points(config) * (self.depth(config) * panel_of(config) + 16)
+        return points_of(config) * (self.depth(config) * panel_of(config) + 16)
 
     def product_cycles(self, registers: Config) -> float:
         """Grows with the cycles that this register tile takes over the whole product."""
         count = ceil_div(self.tiles(4), registers.tile_m) * ceil_div(self.sweep.filters, panel_of(registers))
-        return count * register_tile.step_cycles(_ARITHMETIC, registers)
+        return count * register_tile.step_cycles(FLOAT32, registers)
 
     def blocks(self, config: Config) -> tuple[int, int, int]:
         """The tiles and the filters of a job, and how many jobs there are."""
@@ -170,24 +159,24 @@ class _Tiling:
 
     def _weight_cycles(self, config: Config) -> float:
         """To transform all the weights once."""
-        per_vector = 2.5 * _points(config) + (9 if self.sweep.w_filter == 1 else 12 * config.width)
+        per_vector = 2.5 * points_of(config) + (9 if self.sweep.w_filter == 1 else 12 * config.width)
         return self.sweep.result_channels / config.width * self.depth(config) * per_vector
 
     def _weight_bytes(self, config: Config) -> int:
-        return 4 * _points(config) * self.sweep.result_channels * self.depth(config)
+        return 4 * points_of(config) * self.sweep.result_channels * self.depth(config)
 
     def packing_seconds(self, config: Config) -> float:
         computing = cpu.seconds(self.device, self._weight_cycles(config), 8 * self.device.compute_units)
         return computing + memory_seconds(self.device, self._weight_bytes(config))
 
     def seconds(self, config: Config) -> float:
-        sweep, points, depth, panel = self.sweep, _points(config), self.depth(config), panel_of(config)
+        sweep, points, depth, panel = self.sweep, points_of(config), self.depth(config), panel_of(config)
         block_m, block_n, jobs = self.blocks(config)
         tiles, cache = self.tiles(config.tile), 2 * self.device.block_bytes
         rows, transposing = sweep.groups * round_up(tiles, config.tile_m), 1 if self.problem.layout == "NHWC" else 1.8
         inputs = 4 * points * block_m * depth
         spilled = min((inputs + 4 * points * block_m * panel) / cache, 2) / 2
-        per_tile = depth * register_tile.step_cycles(_ARITHMETIC, config) + 10 + config.tile_m * config.tile_vectors
+        per_tile = depth * register_tile.step_cycles(FLOAT32, config) + 10 + config.tile_m * config.tile_vectors
         multiplying = rows / config.tile_m * ceil_div(sweep.filters, panel) * points * per_tile * (1 + 0.08 * spilled)
         input_vectors = rows * ceil_div(sweep.filters, block_n) * depth / config.width
         lanes = 1 if sweep.channels % config.width == 0 else 1 + 4 * config.width / depth
@@ -196,7 +185,7 @@ class _Tiling:
         passes, weight_bytes = ceil_div(tiles, block_m), self._weight_bytes(config)
         if config.pack:
             # Weights come from the last cache, or from memory, while the products run.
-            streaming = passes * weight_bytes / (12 if weight_bytes < 16e6 else 5)
+            streaming = passes * weight_bytes / (10 if weight_bytes < 12e6 else 7.5)
             multiplying = max(multiplying, streaming) + 0.3 * min(multiplying, streaming)
         else:
             transforming += passes * (self._weight_cycles(config) + weight_bytes / 24)

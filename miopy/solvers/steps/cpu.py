@@ -5,7 +5,7 @@ from typing import Any
 
 from miopy import dtypes, layouts
 from miopy.device import Device
-from miopy.plan import Launch, Size
+from miopy.plan import Launch, RunTime, Size
 from miopy.problem import ConvProblem
 from miopy.solvers.steps.epilogue import epilogue_of
 from miopy.solvers.steps.grid import ceil_div, round_up, smooth_max
@@ -24,6 +24,15 @@ def why_not_cpu(problem: ConvProblem, device: Device) -> str | None:
 
 def native_width(device: Device, dtype: str) -> int:
     return max(device.vector_width * 4 // dtypes.size_of(dtype), 2)
+
+
+def wants_prefetch(problem: ConvProblem, device: Device) -> int:
+    """1 or 0. Tensors that the last cache holds arrive in time by themselves."""
+    return int(problem.bytes_of("x") + problem.bytes_of("y") > 4e6 * device.compute_units)
+
+
+def as_arguments(sizes: Mapping[str, Size]) -> dict[str, Size]:
+    return {name: RunTime(size) if isinstance(size, int) else size for name, size in sizes.items()}
 
 
 def even_block(extent: int, most: int, step: int, device: Device, others: int = 1) -> int:

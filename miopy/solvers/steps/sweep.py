@@ -160,6 +160,11 @@ class Sweep:
     def context(self, problem: ConvProblem) -> dict[str, Any]:
         return {"source_dtype": problem.dtype, "w_dtype": problem.w_dtype, "padding_mode": self.padding_mode}
 
+    def weight_sizes(self) -> dict[str, Size]:
+        """Those of `sizes` that describe the weights, and so are the same for every image."""
+        wanted = ("W_", "TAPS_", "CHANNELS", "FILTERS", "GROUPS")
+        return {name: size for name, size in self.sizes().items() if name.startswith(wanted)}
+
     def sizes(self) -> dict[str, Size]:
         sizes: dict[str, Size] = {
             "BATCH": self.batch,

@@ -1,0 +1,28 @@
+"""What the Winograd solvers share (kernels/winograd_transforms.cl)."""
+
+from miopy import layouts
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config
+from miopy.solvers.steps.grid import ceil_div
+from miopy.solvers.steps.register_tile import Arithmetic
+from miopy.solvers.steps.sweep import Sweep
+
+FLOAT32 = Arithmetic.plain("float32")
+SCRATCH = "transformed_x"
+
+
+def why_no_transform(problem: ConvProblem) -> str | None:
+    if problem.w_extents.spatial != (3, 3) or max(*problem.stride, *problem.dilation) > 1:
+        return "it needs a 3x3 filter with a stride and a dilation of 1"
+    if problem.accumulator != "float32" or problem.layout == layouts.QUADS:
+        return "it computes in float32, on NCHW or NHWC"
+    return None
+
+
+def tile_count(sweep: Sweep, tile: int) -> int:
+    _, height, width = sweep.slides
+    return sweep.batch * ceil_div(height.count, tile) * ceil_div(width.count, tile)
+
+
+def points_of(config: Config) -> int:
+    return (config.tile + 2) ** 2

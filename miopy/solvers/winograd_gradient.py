@@ -1,0 +1,132 @@
+"""Winograd's algorithm for the weights' gradient on CPUs (kernels/winograd_gradient.cl)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver, Traits
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import cpu, partials, register_tile
+from miopy.solvers.steps.epilogue import Epilogue
+from miopy.solvers.steps.grid import ceil_div, evened, round_up, traffic_seconds
+from miopy.solvers.steps.register_tile import panel_of
+from miopy.solvers.steps.sweep import Sweep, sweep_of
+from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform
+
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+class WinogradGradient(Solver):
+    """Backward-weights of 3x3 filters at stride 1, in either layout."""
+
+    name = "WinogradGradient"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if problem.direction != "backward_weights":
+            return "it computes backward-weights"
+        return cpu.why_not_cpu(problem, device) or why_no_transform(problem)
+
+    def traits(self, problem: ConvProblem) -> Traits:
+        return Traits(winograd=True)
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep, width = sweep_of(problem), device.vector_width
+        choices = {
+            "width": (width,),
+            "tile_m": [rows for rows in (4, 8) if rows <= width],
+            "tile_vectors": covering((1, 2, 3, 4), ceil_div(sweep.channels, width)),
+            "tile": (2, 4),
+            "block_m": covering((32, 48, 64, 96, 128, 192), tile_count(sweep, 2)),
+            "filter_splits": covering(_SPLITS, ceil_div(sweep.filters, width)),
+            "splits": [
+                splits
+                for splits in _SPLITS
+                if splits <= tile_count(sweep, 4) and partials.fit(problem.elements_of("w"), splits)
+            ],
+        }
+        return Space(choices, lambda config: (config.tile_m + 1) * config.tile_vectors < device.vector_registers)
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        space = self.space(problem, device)
+        few = {name: covering(space.choices[name], 2 * device.compute_units) for name in ("splits", "filter_splits")}
+        gradient = _Gradient(problem, device)
+        registers = min(space.extended(dict.fromkeys(few, (1,)) | {"tile": (4,)}), key=gradient.seconds)
+        shape = {name: (registers[name],) for name in ("tile_m", "tile_vectors")}
+        return min(space.extended(few | shape), key=gradient.seconds)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        gradient = _Gradient(problem, device)
+        sweep, (block_m, block_n, items) = gradient.sweep, gradient.blocks(config)
+        zeros = round_up(max(block_n, panel_of(config)), 16)
+        vectors = block_n // config.width
+        scratch = zeros + points_of(config) * (config.block_m * (panel_of(config) + block_n) + 16 + 16 * vectors)
+        in_partials = config.splits > 1 or problem.out_dtype != "float32"
+        constants = {"TILE": config.tile, "MOST_TILES": config.block_m, "CHANNELS_LAST": problem.layout == "NHWC"}
+        sizes = {
+            "TILES": tile_count(sweep, config.tile),
+            "BLOCK_M": block_m,
+            "BLOCK_N": block_n,
+            "SPLITS": config.splits,
+            "SPLIT_STRIDE": problem.elements_of("w"),
+            "ZEROS": zeros,
+            "SCRATCH": scratch,
+        }
+        epilogue = Epilogue.raw(partials.BUFFER if in_partials else "w", "float32")
+        context = {"source_dtype": problem.w_dtype, "dy_dtype": problem.dtype, "arithmetic": FLOAT32}
+        launch = Launch(
+            "winograd_gradient",
+            ("y", "x", SCRATCH, epilogue.buffer),
+            items,
+            group_size=1,
+            constants=register_tile.tile_constants(config) | constants,
+            sizes=sweep.sizes() | sizes,
+            context=sweep.context(problem) | context | {"epilogue": epilogue},
+            wide=sweep.wide,
+            seconds=gradient.product_seconds(config),
+        )
+        plan = Plan((launch,), {SCRATCH: 4 * scratch * items})
+        return plan + partials.summing_plan(problem, device, config.splits) if in_partials else plan
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    problem: ConvProblem
+    device: Device
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        return sweep_of(self.problem)
+
+    @cached_property
+    def traffic(self) -> float:
+        return traffic_seconds(self.problem, self.device)
+
+    def blocks(self, config: Config) -> tuple[int, int, int]:
+        """The tiles that a work-item takes at a time, its filters, and how many items there are."""
+        sweep = self.sweep
+        block_m = evened(ceil_div(tile_count(sweep, config.tile), config.splits), config.block_m)
+        block_n = round_up(ceil_div(sweep.filters, config.filter_splits), config.width)
+        return block_m, block_n, config.splits * sweep.groups * ceil_div(sweep.filters, block_n)
+
+    def seconds(self, config: Config) -> float:
+        elements = self.sweep.result_channels * self.sweep.patch
+        return self.product_seconds(config) + (config.splits > 1) * partials.seconds(
+            self.device, elements, config.splits
+        )
+
+    def product_seconds(self, config: Config) -> float:
+        sweep, points, width = self.sweep, points_of(config), config.width
+        (block_m, block_n, items), tiles = self.blocks(config), tile_count(sweep, config.tile)
+        filters, vectors = round_up(sweep.filters, width), ceil_div(sweep.channels, width)
+        spilled = min(4 * points * block_m * panel_of(config) / self.device.block_bytes, 2) / 2
+        per_tile = register_tile.step_cycles(FLOAT32, config) * (1 + 0.15 * spilled**2) + 25 / block_m
+        multiplying = points * filters / config.tile_m * ceil_div(vectors, config.tile_vectors) * per_tile
+        reading = 7 if self.problem.layout == "NHWC" else 11
+        partial = width * ((sweep.channels % width > 0) + (sweep.filters % width > 0))
+        transforming = reading * points * (filters / width + ceil_div(sweep.filters, block_n) * vectors + partial / 2)
+        adding = filters * vectors * (2.5 * points + (15 if sweep.w_channel == 1 else 12 * width)) / block_m
+        return cpu.seconds(
+            self.device, sweep.groups * tiles * (multiplying + transforming + adding), items, self.traffic
+        )
