@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from miopy.kernels import Source
 from miopy.runtime import discovery, environment
 from miopy.runtime.interface import Runtime
 from miopy.runtime.opencl import OpenCLRuntime, OpenCLStream
+from miopy.runtime.probe import ProbedInstructions
 from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT
 from miopy.search.policy import FIND_MODES
 from miopy.stats import Stats
@@ -115,6 +117,7 @@ class Handle:
         raise DeviceError(f"miopy found no working OpenCL device.\n{''.join(failures)}{discovery.INSTALL_ADVICE}")
 
     def _new_engine(self, runtime: Runtime) -> Engine:
+        runtime.device = replace(runtime.device, instructions=ProbedInstructions(runtime.device, self._binaries))
         return Engine(runtime, self._database, self._binaries, self._stats, self._find_mode)
 
     def _new_queue_place(self, queue: cl.CommandQueue) -> OpenCLPlace:

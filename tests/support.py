@@ -17,7 +17,7 @@ from miopy.execution import Executable
 from miopy.search.candidates import candidate_of
 from miopy.solvers import registry
 from miopy.solvers.steps.epilogue import PARAMETERS
-from miopy.solvers.winograd import Winograd
+from miopy.solvers.steps.winograd_tiles import why_no_transform
 
 GUARD_BYTES = 256
 
@@ -88,7 +88,7 @@ def run_solver(handle, problem, solver, tensors, config=None, run_time_sizes=Fal
 
 def assert_within_bound(problem, tensors, result, traits=None, label=""):
     """Holds a result to the bound that docs/numerics.md states."""
-    traits = traits or miopy.Traits(winograd=registry.refusal(Winograd(), problem, None) is None)
+    traits = traits or miopy.Traits(winograd=problem.math != "strict" and not why_no_transform(problem))
     expected = reference.convolve(problem, tensors, activation_of(problem))
     assert result.shape == expected.shape
     assert result.dtype == dtypes.NUMPY[problem.out_dtype]

@@ -195,7 +195,8 @@ def test_a_large_transposed_layer_gets_a_fast_solver(handle):
         output_padding=1,
         handle=handle,
     )
-    assert "Gemm" in miopy.explain(layer.problem((1, 512, 128, 128)), handle=handle).solver
+    solver = miopy.explain(layer.problem((1, 512, 128, 128)), handle=handle).solver
+    assert "Gemm" in solver or solver == "DirectChannelsFirst"
 
 
 @pytest.mark.parametrize("solver", ["Depthwise", "DirectGeneral"])

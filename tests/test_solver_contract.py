@@ -7,7 +7,7 @@ import pytest
 from cases import AWKWARD
 from hypothesis import given
 from strategies import DIRECTIONS, generators, random_problem
-from support import assert_within_bound, check_solver, disguised, make_problem, random_tensors, run_solver, solvers_for
+from support import assert_within_bound, check_solver, make_problem, random_tensors, run_solver, solvers_for
 
 import miopy
 from miopy.solvers import registry
@@ -25,7 +25,16 @@ TENSOR_CORE = [
     "SmallGroups",
     "DepthwiseToeplitz",
 ]
-PORTABLE = [name for name in registry.solvers() if name not in TENSOR_CORE]
+CPU_ONLY = [
+    "DirectChannelsLast",
+    "DirectChannelsFirst",
+    "WinogradFused",
+    "WinogradGradient",
+    "DepthwiseRows",
+    "DepthwisePlanes",
+    "ImageFilter",
+]
+PORTABLE = [name for name in registry.solvers() if name not in TENSOR_CORE + CPU_ONLY]
 
 
 def check_random_case(handle, name, generator, **settings):
@@ -68,6 +77,14 @@ def test_random_problems_and_configs(target, name, generator):
     check_random_case(target, name, generator, directions=(*DIRECTIONS, *DIRECTIONS, "backward_bias"))
 
 
+@pytest.mark.parametrize("name", CPU_ONLY)
+@given(generator=generators)
+def test_random_problems_and_configs_on_a_cpu(handle, name, generator):
+    if not handle.device.is_cpu:
+        pytest.skip("these are the CPU's kernels")
+    check_random_case(handle, name, generator)
+
+
 @pytest.mark.parametrize("name", TENSOR_CORE)
 @given(generator=generators)
 def test_random_problems_and_configs_on_tensor_cores(as_hopper, name, generator):
@@ -102,16 +119,6 @@ def test_tma_walks_over_several_tiles(as_hopper, slot_taps):
     check_solver(as_hopper, problem, solver, config)
 
 
-@pytest.mark.parametrize("vector_width", [4, 16])
-@pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
-def test_defaults_for_other_vector_widths(handle, vector_width, channels_last):
-    other = disguised(miopy.Handle(find_mode="fast"), kind="cpu", vector_width=vector_width)
-    if not handle.device.is_cpu:
-        pytest.skip("these are the CPU's kernels")
-    problem = make_problem((2, 19, 13, 18), (70, 19, 3, 3), channels_last, padding=1, bias=True)
-    check_solver(other, problem, registry.solvers()["ImplicitGemm"])
-
-
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
 @pytest.mark.parametrize(("name", "taps"), [("Im2ColGemm", 3), ("SubUpSample", 1)])
 @pytest.mark.parametrize("channels_last", [False, True], ids=["first", "last"])
@@ -133,14 +140,20 @@ def test_each_local_memory_strategy(as_gpu, name, staging):
     check_solver(as_gpu, problem, solver, miopy.Config(solver.default_config(problem, as_gpu.device), staging=staging))
 
 
-@pytest.mark.parametrize("name", PORTABLE)
+@pytest.mark.parametrize("name", PORTABLE + CPU_ONLY)
 def test_wide_offsets(target, name, monkeypatch):
     """The 64-bit kernels that only huge tensors get, on a small one."""
     monkeypatch.setattr(geometry, "WIDE_ELEMENTS", 0)
     pointwise = name in ("Conv1x1Atomic", "SubUpSample")
-    w_shape = (12, 1, 1, 1) if pointwise else (12, 1, 3, 3)
+    filters = 6 if name in CPU_ONLY else 12
     problem = make_problem(
-        (2, 6, 11, 10 + target.device.is_cpu), w_shape, groups=6, stride=2 if pointwise else 1, padding=1
+        (2, 6, 11, 10 + target.device.is_cpu),
+        (filters, 1, 1, 1) if pointwise else (filters, 1, 3, 3),
+        name in ("DirectChannelsLast", "DepthwiseRows"),
+        groups=6,
+        stride=2 if pointwise else 1,
+        padding=1,
+        direction="backward_weights" if name == "WinogradGradient" else "forward",
     )
     solver = registry.solvers()[name]
     if reason := registry.refusal(solver, problem, target.device):

@@ -15,6 +15,8 @@ SHAPES = {
     "dense": ((2, 3, 6, 7), (5, 3, 3, 2), {"padding": 1}),
     "strided_pointwise": ((2, 9, 5, 6), (4, 9, 1, 1), {"stride": 2}),
     "depthwise": ((1, 4, 6, 9), (8, 1, 3, 3), {"groups": 4, "stride": (2, 1), "padding": 1}),
+    "square": ((1, 5, 6, 5), (5, 5, 3, 3), {"padding": 1}),
+    "planes": ((1, 6, 5, 9), (6, 1, 3, 4), {"groups": 6, "padding": 2}),
 }
 
 
@@ -27,6 +29,8 @@ def test_tiny(handle, request, kind, shape, channels_last, direction):
         pytest.skip("larger cases cover a real device; select these with -m tiny")
     if kind == "cpu" and not handle.device.is_cpu:
         pytest.skip("these are the CPU's kernels")
+    if kind == "gpu" and shape == "planes":
+        pytest.skip("it is here for the CPU's kernels")
     target = disguised(miopy.Handle(find_mode="fast"), **KINDS[kind])
     x_shape, w_shape, settings = SHAPES[shape]
     problem = make_problem(x_shape, w_shape, channels_last, direction=direction, **settings)

@@ -10,7 +10,7 @@ import torch
 from miopy.arrays.torch_cpu import as_numpy, as_tensor
 from miopy.bench import torch_peers
 from miopy.bench.entrants import OURS, Entrant, our_call
-from miopy.bench.races import CALLS_PER_SAMPLE, Race
+from miopy.bench.races import CALLS_PER_SAMPLE, WARMING_CALLS, Race
 from miopy.handle import Handle
 from miopy.search.verification import TrialData
 
@@ -25,7 +25,8 @@ class Graph:
         self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            run()
+            for _ in range(WARMING_CALLS):
+                run()
             stream.synchronize()
             self._graph.capture_begin()
             try:

@@ -51,7 +51,11 @@ def our_call(
     if transposed:
         padded = (size + sum(pair) for size, pair in zip(problem.x_extents.spatial, problem.padding, strict=True))
         axes = zip(padded, problem.w_extents.spatial, problem.dilation, problem.stride, strict=True)
-        options["output_padding"] = tuple((size - (taps - 1) * gap - 1) % step for size, taps, gap, step in axes)
+        unread = [(size - (taps - 1) * gap - 1) % step for size, taps, gap, step in axes]
+        # Negative padding is output padding that reaches past the padding.
+        pairs = zip(unread, problem.padding, strict=True)
+        options["output_padding"] = tuple(cells + max(-after, 0) for cells, (_, after) in pairs)
+        options["padding"] = tuple((before, max(after, 0)) for before, after in problem.padding)
     if problem.packed_weights:
         layer = Convolution(second, bias, activation=activation, transposed=transposed, **options)
         return lambda: layer(first, residual)

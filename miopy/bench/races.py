@@ -17,6 +17,8 @@ from miopy.solvers.base import Traits
 
 QUEUE = "miopy (OpenCL queue)"
 CALLS_PER_SAMPLE = 10
+# By its third call a shape has its own kernel.
+WARMING_CALLS = 3
 
 _ROUNDS = 5
 _TURN_SECONDS = 0.03
@@ -63,13 +65,20 @@ def on_cpu(problem: ConvProblem, handle: Handle) -> Race:
 
         entrants += onnx_peer.entrants(problem, data.tensors, handle.device.compute_units)
     for entrant in entrants:
-        race.check(entrant, entrant.run(), data)
+        race.check(entrant, _warmed(entrant), data)
     samples: dict[str, list[float]] = {entrant.name: [] for entrant in entrants}
     for _ in range(_ROUNDS):
         for entrant in entrants:
             samples[entrant.name].append(_turn(entrant))
     race.seconds = {name: statistics.median(times) for name, times in samples.items()}
     return race
+
+
+def _warmed(entrant: Entrant) -> object:
+    """The result of the kernel that is about to be timed."""
+    for _ in range(WARMING_CALLS - 1 if entrant.name.startswith(OURS) else 0):
+        entrant.run()
+    return entrant.run()
 
 
 def _turn(entrant: Entrant) -> float:
@@ -92,7 +101,7 @@ def on_queue(data: TrialData, handle: Handle, race: Race) -> None:
     }
     out = cl_array.empty(stream.queue, problem.shape_of(problem.result), data.result_dtype)
     entrant = Entrant(QUEUE, our_call(problem, arrays, data.activation, handle, out=out), handle._to_host)
-    race.check(entrant, entrant.run(), data)
+    race.check(entrant, _warmed(entrant), data)
     samples = []
     for _ in range(_ROUNDS):
         ends = [entrant.run().events[-1] for _ in range(CALLS_PER_SAMPLE + 1)]

@@ -16,6 +16,7 @@
 typedef {{ mask_type }}{{ WIDTH }} __attribute__((may_alias)) mask_v;
 typedef {{ "long" if launch.wide else "int" }}{{ WIDTH }} index_v;
 
+#define STREAMS 16
 #define LANES(array) vload{{ WIDTH }}(0, array)
 #define AS_MASK as_{{ mask_type }}{{ WIDTH }}
 
@@ -153,8 +154,8 @@ INLINE void store_tile(Result result, Sizes sizes, const Lanes *lanes, index_t c
 KERNEL void direct_channels_first(global const source_t *restrict source, global const any_word_t *restrict weights, RESULT_PARAMETERS, Sizes sizes) {
     const Result result = RESULT;
     uindex_t id = get_group_id(0);
-    const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_M)) * BLOCK_M;
     sizes.phase = peel(&id, PHASES);
+    const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_M)) * BLOCK_M;
     const index_t first_pixel = peel(&id, CEIL_DIV(PIXELS, BLOCK_N)) * BLOCK_N, group = id;
     const int vectors = CEIL_DIV(min(PIXELS - first_pixel, BLOCK_N), PANEL) * TILE_VECTORS;
     weights += (sizes.phase * GROUPS + group) * FILTERS * PATCH_WORDS;

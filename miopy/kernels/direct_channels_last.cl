@@ -106,8 +106,9 @@ KERNEL void direct_channels_last(global const source_t *restrict source, global 
                                  {{ "global const source_t *restrict zeros, " if PADDED else "" }}RESULT_PARAMETERS, Sizes sizes) {
     const Result result = RESULT;
     uindex_t id = get_group_id(0);
-    const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_N)) * BLOCK_N, group = peel(&id, GROUPS);
+    // Phases differ in their work, and a runtime gives each core a run of neighbours.
     sizes.phase = peel(&id, PHASES);
+    const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_N)) * BLOCK_N, group = peel(&id, GROUPS);
     const index_t end_filter = min(first_filter + BLOCK_N, FILTERS), end_pixel = min(((index_t)id + 1) * BLOCK_M, PIXELS);
     packed += (sizes.phase * GROUPS + group) * CEIL_DIV(FILTERS, PANEL) * PANEL * PATCH_WORDS;
 

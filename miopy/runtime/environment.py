@@ -21,6 +21,9 @@ def prepare() -> None:
     _add_unregistered_drivers()
     # Otherwise PoCL compiles again at a kernel's first launch, past the store of binaries.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    # Unpinned, PoCL runs short kernels at half speed. Its pinning ignores a narrower affinity mask, though.
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
+        os.environ.setdefault("POCL_AFFINITY", "1")
     if not _can_write(platformdirs.user_cache_path()):
         # PoCL would list no devices, and pyopencl would raise.
         os.environ.setdefault("PYOPENCL_NO_CACHE", "1")

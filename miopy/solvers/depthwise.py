@@ -116,6 +116,10 @@ def _allows(sweep: Sweep, device: Device, config: Config) -> bool:
     run = 1 if sweep.across_channels else config.width
     rows = height.span(config.item_h) if config.unrolling == 2 else 1
     products = sums * lanes * along_w.most_taps * (height.most_taps if config.unrolling == 2 else 1)
+    # On a CPU, each cell of a window along W has a slow path for the border.
+    most_cells = 32 if device.is_cpu and not sweep.across_channels else 128
     return (
-        along_w.span(config.item_w * run) * lanes <= 128 and rows <= 12 and products <= (256 if device.is_cpu else 2048)
+        along_w.span(config.item_w * run) * lanes <= most_cells
+        and rows <= 12
+        and products <= (256 if device.is_cpu else 2048)
     )

@@ -39,7 +39,6 @@ class DirectChannelsFirst(Solver):
             "block_m": covering((32, 64, 128, 256, 512, 1024, 4096), product.sweep.filters),
             "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024), product.sweep.pixels),
             "prefetch": (0, 1),
-            "streams": (4, 8, 16, 32, 64),
         }
         return product.tiles.extended(choices, lambda config: product.fits(round_up(config.block_n, panel_of(config))))
 
@@ -47,7 +46,7 @@ class DirectChannelsFirst(Solver):
         product, space = _Product(problem, device), self.space(problem, device)
         fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
         configs = [
-            Config(tile, block_m=block_m, block_n=block_n, prefetch=cpu.wants_prefetch(problem, device), streams=16)
+            Config(tile, block_m=block_m, block_n=block_n, prefetch=cpu.wants_prefetch(problem, device))
             for tile in register_tile.likely_tiles(product.tiles, product.sweep.pixels)
             for block_m in space.choices["block_m"]
             for block_n in [size for size in space.choices["block_n"] if size <= max(fitting, 16)][-3:]
@@ -70,7 +69,6 @@ class DirectChannelsFirst(Solver):
             "TAPS_FIRST": taps_first,
             "LANE_STEP": sweep.slides[2].step,
             "MOST_VECTORS": round_up(config.block_n, panel_of(config)) // config.width,
-            "STREAMS": config.streams,
             "PREFETCHES": config.prefetch,
         }
         launch = cpu.sweep_launch(

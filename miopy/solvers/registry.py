@@ -20,6 +20,7 @@ from miopy.solvers.direct_general import DirectGeneral
 from miopy.solvers.direct_tiled import DirectTiled
 from miopy.solvers.few_channels import FewChannels
 from miopy.solvers.im2col_gemm import Im2ColGemm
+from miopy.solvers.image_filter import ImageFilter
 from miopy.solvers.implicit_gemm import ImplicitGemm
 from miopy.solvers.small_groups import SmallGroups
 from miopy.solvers.sub_up_sample import SubUpSample
@@ -43,6 +44,7 @@ _BUILT_IN: tuple[Solver, ...] = (
     WinogradGradient(),
     DepthwiseRows(),
     DepthwisePlanes(),
+    ImageFilter(),
     ImplicitGemm(),
     Winograd(),
     Im2ColGemm(),

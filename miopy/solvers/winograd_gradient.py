@@ -51,6 +51,7 @@ class WinogradGradient(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         space = self.space(problem, device)
         few = {name: covering(space.choices[name], 2 * device.compute_units) for name in ("splits", "filter_splits")}
+        few["block_m"] = covering(space.choices["block_m"], 64)
         gradient = _Gradient(problem, device)
         registers = min(space.extended(dict.fromkeys(few, (1,)) | {"tile": (4,)}), key=gradient.seconds)
         shape = {name: (registers[name],) for name in ("tile_m", "tile_vectors")}

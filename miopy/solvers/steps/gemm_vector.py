@@ -124,6 +124,7 @@ def seconds(view: GemmView, device: Device, config: Config) -> float:
     sums = config.tile_m * config.tile_vectors
     # Two multiply-adds and two loads a cycle, and no faster than one sum's latency.
     tile_cycles = max(sums / 2, (config.tile_m + config.tile_vectors) / 2, 4) * 1.06
+    tile_cycles *= 1 if view.accumulator in dtypes.FLOATS else 2
     b_cycles = 0.3 if view.weights == "b" and config.pack else _copy_cycles(view.b, False, config.width)
     per_depth = (
         rows * columns / (sums * config.width) * (tile_cycles + 30 / block_k)

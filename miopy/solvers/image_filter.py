@@ -1,0 +1,131 @@
+"""The CPU's convolution of images and signals that have few channels (kernels/image_filter.cl)."""
+
+from miopy import dtypes
+from miopy.device import Device
+from miopy.plan import Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.direct_general import border_plan
+from miopy.solvers.space import Config, Space, at_most, covering
+from miopy.solvers.steps import cpu
+from miopy.solvers.steps.grid import ceil_div, round_up, traffic_seconds
+from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
+
+# The cells along W that one pass's taps may span. Whole blocks of three vectors, at any width.
+_CHUNK_CELLS = 960
+
+
+class ImageFilter(Solver):
+    """Forward, and backward-data at stride 1, with filters of any size. It needs no workspace and packs nothing."""
+
+    name = "ImageFilter"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := cpu.why_not_cpu(problem, device) or why_no_single_sweep(problem):
+            return reason
+        along_w = sweep_of(problem).slides[2]
+        if (along_w.step, along_w.source_stride, along_w.result_stride) != (1, 1, 1):
+            return "it needs a stride of 1 along W, and the channels first unless there is only one"
+        return None if any(self.space(problem, device)) else "the rows under its filter must fit a thread's stack"
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep, width = sweep_of(problem), cpu.native_width(device, problem.accumulator)
+        _, height, along_w = sweep.slides
+        tallest = height.most_taps + 1 if height.step == height.tap_step == 1 else 1
+        choices = {
+            "width": (width,),
+            "item_h": [rows for rows in covering((1, 2, 3, 4, 6), height.count) if rows <= tallest],
+            "item_w": covering((1, 2, 3, 4, 6, 8, 12), ceil_div(along_w.count, width)),
+            "block_h": covering((1, 12, 24, 48), height.count),
+            "block_w": covering((96, 192, 384, 768, 1536, 3072), along_w.count),
+            "prefetch": (0, 1),
+        }
+
+        def allows(config: Config) -> bool:
+            block_h, block_w = _block(config)
+            private = height.span(block_h) * _pitch(sweep, config) + block_h * block_w
+            registers = config.item_h * config.item_w + (3 if config.item_h == 1 else config.item_w)
+            fits = private * dtypes.size_of(problem.accumulator) <= cpu.MOST_PRIVATE_BYTES
+            return fits and registers < device.vector_registers
+
+        return Space(choices, allows)
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        sweep, space = sweep_of(problem), self.space(problem, device)
+        block_h = at_most(space.choices["block_h"], 24)
+        likely = {
+            "block_h": (block_h,),
+            "block_w": space.choices["block_w"][-4:],
+            "prefetch": (cpu.wants_prefetch(problem, device) * (block_h > 1),),
+        }
+        configs = list(space.extended(likely)) or list(space)
+        return min(configs, key=lambda config: _seconds(sweep, device, config, 0))
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        sweep, (block_h, block_w) = sweep_of(problem), _block(config)
+        _, height, along_w = sweep.slides
+        constants = {
+            "WIDTH": config.width,
+            "ITEM_H": config.item_h,
+            "ITEM_W": config.item_w,
+            "BLOCK_H": block_h,
+            "BLOCK_W": block_w,
+            "SPAN_H": height.span(block_h),
+            "PITCH": _pitch(sweep, config),
+            "WINDOW_TAP_STEP": along_w.tap_step,
+            "TAP_CHUNK": _tap_chunk(sweep),
+            "ONE_PASS": _passes(sweep) == 1,
+            "PREFETCHES": config.prefetch,
+        }
+        launch = cpu.sweep_launch(
+            "image_filter",
+            problem,
+            sweep,
+            ("w",),
+            _items(sweep, config),
+            constants=constants,
+            sizes={},
+            context={},
+            seconds=_seconds(sweep, device, config, traffic_seconds(problem, device)),
+        )
+        return Plan((launch,)) + border_plan(problem, device)
+
+
+def _block(config: Config) -> tuple[int, int]:
+    return round_up(config.block_h, config.item_h), round_up(config.block_w, config.item_w * config.width)
+
+
+def _tap_chunk(sweep: Sweep) -> int:
+    along_w = sweep.slides[2]
+    return min(along_w.most_taps, ceil_div(_CHUNK_CELLS, along_w.tap_step))
+
+
+def _pitch(sweep: Sweep, config: Config) -> int:
+    """A row's cells and a vector of slack, in an odd number of cache lines."""
+    cells = _block(config)[1] + (_tap_chunk(sweep) - 1) * sweep.slides[2].tap_step + config.width
+    return (ceil_div(cells, 16) | 1) * 16
+
+
+def _passes(sweep: Sweep) -> int:
+    return sweep.channels * sweep.slides[0].most_taps * ceil_div(sweep.slides[2].most_taps, _tap_chunk(sweep))
+
+
+def _items(sweep: Sweep, config: Config) -> int:
+    (depth, height, along_w), (block_h, block_w) = sweep.slides, _block(config)
+    planes = sweep.batch * sweep.result_channels * depth.count
+    return planes * ceil_div(height.count, block_h) * ceil_div(along_w.count, block_w)
+
+
+def _seconds(sweep: Sweep, device: Device, config: Config, traffic: float) -> float:
+    (depth, height, along_w), (block_h, _) = sweep.slides, _block(config)
+    sums, taps = config.item_h * config.item_w, _tap_chunk(sweep)
+    # Most loads straddle two cache lines.
+    sharing = config.item_h == along_w.tap_step == 1 and taps >= 3 * config.width
+    loads = 1.6 * config.item_w / (2.5 if sharing else 1) + config.item_h
+    rows = height.most_taps + config.item_h - 1
+    per_tile = taps * max(height.most_taps * max(sums, loads) / 2, 4 * rows) + 3 * rows + 2 * sums + 10
+    tiles = ceil_div(height.count, config.item_h) * ceil_div(along_w.count, config.item_w * config.width)
+    copied_rows = ceil_div(height.count, block_h) * height.span(min(block_h, height.count))
+    per_plane = tiles * per_tile + copied_rows * (15 + 1.5 * (along_w.count + taps) / config.width)
+    cycles = sweep.batch * sweep.result_channels * depth.count * _passes(sweep) * per_plane
+    return cpu.seconds(device, cycles, _items(sweep, config), traffic)

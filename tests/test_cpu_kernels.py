@@ -1,0 +1,122 @@
+"""The CPU's own solvers: at other vector widths, on dot-product instructions, and where their blocks end."""
+
+import numpy as np
+import pytest
+from support import check_solver, disguised, make_problem, random_array
+
+import miopy
+from miopy.runtime import probe
+from miopy.solvers import registry
+from miopy.solvers.steps.register_tile import arithmetic_of
+
+pytestmark = pytest.mark.kernels
+
+DENSE = ((2, 19, 13, 18), (70, 19, 3, 3), {"padding": 1})
+DEPTHWISE = ((2, 48, 13, 18), (48, 1, 7, 7), {"padding": 3, "groups": 48})
+TYPICAL = [
+    ("DirectChannelsLast", True, DENSE),
+    ("DirectChannelsFirst", False, DENSE),
+    ("WinogradFused", True, DENSE),
+    ("WinogradFused", False, DENSE),
+    ("WinogradGradient", False, (*DENSE[:2], {"padding": 1, "direction": "backward_weights"})),
+    ("DepthwiseRows", True, DEPTHWISE),
+    ("DepthwisePlanes", False, DEPTHWISE),
+    ("ImageFilter", False, ((1, 1, 30, 150), (1, 1, 5, 5), {"padding": 2})),
+    ("ImplicitGemm", True, DENSE),
+]
+
+
+@pytest.fixture(autouse=True)
+def needs_a_cpu(handle):
+    if not handle.device.is_cpu:
+        pytest.skip("these are the CPU's kernels")
+
+
+@pytest.mark.parametrize("vector_width", [4, 8, 16])
+@pytest.mark.parametrize(("name", "channels_last", "case"), TYPICAL, ids=[f"{n}-{last}" for n, last, _ in TYPICAL])
+def test_defaults_at_each_vector_width(name, channels_last, case, vector_width):
+    other = disguised(miopy.Handle(find_mode="fast"), vector_width=vector_width, instructions=())
+    problem = make_problem(*case[:2], channels_last, **case[2])
+    solver = registry.solvers()[name]
+    assert solver.default_config(problem, other.device).width == vector_width
+    check_solver(other, problem, solver)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "types"),
+    [
+        ("vdpbf16ps", ("bfloat16", "bfloat16")),
+        ("vpdpbusd", ("uint8", "int8")),
+        ("vpdpbusd", ("int8", "uint8")),
+        ("vpdpwssd", ("int8", "int8")),
+        ("vpmaddwd", ("uint8", "uint8")),
+    ],
+)
+@pytest.mark.parametrize(("channels", "channels_last"), [(12, True), (3, True), (12, False)])
+def test_dot_product_instructions(handle, instruction, types, channels, channels_last):
+    """On the real instruction where this CPU has it, and otherwise on its stand-in."""
+    changes = {} if instruction in handle.device.instructions else {"vector_width": 16, "emulated_instructions": True}
+    other = disguised(miopy.Handle(find_mode="fast"), instructions=(instruction,), **changes)
+    settings = {"padding": 1, "stride": (1, 2), "dtype": types[0], "w_dtype": types[1], "bias": True}
+    problem = make_problem((2, channels, 9, 21), (37, channels, 3, 3), channels_last, **settings)
+    solver = registry.solvers()["DirectChannelsLast" if channels_last else "DirectChannelsFirst"]
+    launch = solver.plan(problem, other.device, solver.default_config(problem, other.device)).launches[0]
+    assert launch.context["arithmetic"].instruction == instruction
+    check_solver(other, problem, solver)
+
+
+def test_strict_math_keeps_subnormal_bfloat16(handle):
+    device = disguised(miopy.Handle(find_mode="fast"), instructions=("vdpbf16ps",)).device
+    problem = make_problem((1, 4, 4, 4), (4, 4, 1, 1), dtype="bfloat16", math="strict")
+    assert arithmetic_of(problem, device).instruction is None
+
+
+def test_the_probe_accepts_what_works_and_remembers_it(fresh, monkeypatch):
+    device = fresh().device
+    if (
+        not device.is_native_cpu
+        or probe.INSTRUCTIONS["vpmaddwd"].flags.get(device.vector_width) not in probe._cpu_flags()
+    ):
+        pytest.skip("it needs AVX2")
+    assert "vpmaddwd" in device.instructions
+    monkeypatch.setattr(probe, "_passes_apart", lambda *_: pytest.fail("probed again"))
+    assert "vpmaddwd" in fresh().device.instructions
+
+
+def test_an_instruction_that_the_cpu_only_claims_costs_nothing(fresh, monkeypatch):
+    """The probe's process dies of it, or fails to build it; the call takes the portable path."""
+    if "avx_vnni" in probe._cpu_flags() or fresh().device.vector_width != 8:
+        pytest.skip("it needs AVX2 without VNNI")
+    monkeypatch.setattr(probe, "_cpu_flags", lambda: frozenset({"avx_vnni"}))
+    handle = fresh(find_mode="fast")
+    assert "vpdpbusd" not in handle.device.instructions
+    problem = make_problem((1, 8, 5, 5), (8, 8, 1, 1), True, dtype="uint8", w_dtype="int8")
+    check_solver(handle, problem, registry.solvers()["DirectChannelsLast"])
+
+
+@pytest.mark.parametrize(
+    ("name", "channels_last", "case", "wish"),
+    [
+        ("WinogradFused", True, DENSE, {"tile": 4, "block_m": 6, "filter_splits": 2, "pack": 0}),
+        ("WinogradGradient", True, TYPICAL[4][2], {"tile": 2, "block_m": 32, "splits": 2, "filter_splits": 3}),
+        ("DirectChannelsLast", True, DENSE, {"block_m": 24, "block_n": 16, "prefetch": 1}),
+        ("DirectChannelsFirst", False, DENSE, {"block_m": 32, "block_n": 48, "prefetch": 1}),
+        ("DepthwisePlanes", True, DEPTHWISE, {"block_h": 8, "block_w": 8, "tap_block": 3}),
+        ("DepthwisePlanes", False, ((1, 9, 40, 9), (9, 1, 31, 31), {"padding": 15, "groups": 9}), {}),
+        ("ImageFilter", False, ((1, 2, 2500), (1, 2, 2000), {"padding": 1999}), {"block_w": 192}),
+    ],
+)
+def test_work_in_many_blocks(handle, name, channels_last, case, wish):
+    problem, solver = make_problem(*case[:2], channels_last, **case[2]), registry.solvers()[name]
+    check_solver(handle, problem, solver, miopy.Config(solver.default_config(problem, handle.device), **wish))
+
+
+def test_a_result_keeps_its_memory_while_any_view_of_it_lives(handle):
+    x, w = random_array((1, 1, 200, 200)), np.ones((1, 1, 1, 1), np.float32)
+    corner = miopy.convolution_forward(x, w, handle=handle)[0, 0, :2].view(np.uint32).T
+    address = corner.ctypes.data
+    others = [miopy.convolution_forward(-x, w, handle=handle) for _ in range(3)]
+    np.testing.assert_array_equal(corner.T.view(np.float32), x[0, 0, :2])
+    assert address not in [other.ctypes.data for other in others]
+    del corner
+    assert miopy.convolution_forward(x, w, handle=handle).ctypes.data == address
