@@ -99,6 +99,7 @@ def test_an_instruction_that_the_cpu_only_claims_costs_nothing(fresh, monkeypatc
     [
         ("WinogradFused", True, DENSE, {"tile": 4, "block_m": 6, "filter_splits": 2, "pack": 0}),
         ("WinogradGradient", True, TYPICAL[4][2], {"tile": 2, "block_m": 32, "splits": 2, "filter_splits": 3}),
+        ("WinogradFused", True, (*DENSE[:2], {"padding": 1, "dtype": "int64", "w_dtype": "float32"}), {}),
         ("DirectChannelsLast", True, DENSE, {"block_m": 24, "block_n": 16, "prefetch": 1}),
         ("DirectChannelsFirst", False, DENSE, {"block_m": 32, "block_n": 48, "prefetch": 1}),
         ("DepthwisePlanes", True, DEPTHWISE, {"block_h": 8, "block_w": 8, "tap_block": 3}),

@@ -4,7 +4,7 @@
 // time, it multiplies every point and transforms the products back. Unless PACKED, it transforms each panel's weights
 // just before that. A work-item takes consecutive jobs, and has SCRATCH floats of its own:
 //
-//     zeros [DEPTH]    inputs [point][tile / TILE_M][channel / WIDTH][TILE_M][WIDTH]    one panel of weights
+//     zeros    inputs [point][tile / TILE_M][channel / WIDTH][TILE_M][WIDTH]    one panel of weights
 //
 // Vectors always run across channels. Needs BLOCK_M a multiple of TILE_M up to MOST_TILES, and BLOCK_N of PANEL.
 {% from "partial_vectors.cl" import finishers with context %}
@@ -63,8 +63,8 @@ INLINE void store_tile(Result result, Sizes sizes, Tile tile, index_t channel, i
 
 KERNEL void winograd_fused(global const source_t *restrict source, global const {{ "float" if PACKED else "w_t" }} *restrict w, global float *scratch, RESULT_PARAMETERS, Sizes sizes) {
     const Result result = RESULT;
-    global float *zeros = scratch + get_group_id(0) * SCRATCH, *inputs = zeros + CEIL_DIV(DEPTH, 16) * 16;
-    for (index_t i = 0; i < DEPTH; i++) zeros[i] = 0;
+    global float *zeros = scratch + get_group_id(0) * SCRATCH, *inputs = zeros + ZEROS;
+    for (index_t i = 0; i < ZEROS; i++) zeros[i] = 0;
     const long item = get_group_id(0), items = get_num_groups(0);
     NO_UNROLL for (index_t job = item * JOBS / items; job < (item + 1) * JOBS / items; job++) {
         uindex_t rest = job;

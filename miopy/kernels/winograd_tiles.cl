@@ -13,7 +13,7 @@ INLINE Tile locate_tile(Sizes sizes, uindex_t index) {
 
 {# Defines `name(to, tensor, zeros, sizes, tiles, count, first, channels)`. It reads the sweep's "SOURCE" under each tile,
    or the tile of its "RESULT", for `channels` channels from `first` on. Each vector's square then goes to
-   `name_store(to, sizes, tile's place, channel - first, cells)`. `zeros` must be as long as the channels. #}
+   `name_store(to, sizes, tile's place, channel - first, cells)`. `zeros` must hold as many elements. #}
 {% macro square_reader(name, tensor, dtype) %}
 {% set side = TILE + 2 if tensor == "SOURCE" else TILE %}
 {% set wraps = tensor == "SOURCE" and padding_mode != "zeros" %}

@@ -14,7 +14,7 @@ from miopy.solvers.steps.geometry import WIDE_ELEMENTS
 from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up, traffic_seconds
 from miopy.solvers.steps.register_tile import panel_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of, why_no_single_sweep
-from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform
+from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform, zero_floats
 
 
 class WinogradFused(Solver):
@@ -68,7 +68,7 @@ class WinogradFused(Solver):
         sweep, points, depth = tiling.sweep, points_of(config), tiling.depth(config)
         block_m, block_n, jobs = tiling.blocks(config)
         items = min(jobs, config.items_per_core * device.compute_units)
-        scratch = round_up(depth, 16) + points * (_most_tiles(config) * depth + 16)
+        scratch = zero_floats(depth) + points * (_most_tiles(config) * depth + 16)
         scratch = round_up(scratch + (not config.pack) * tiling.panel_floats(config), 1024)
         shared = {
             "TILE": config.tile,
@@ -90,7 +90,7 @@ class WinogradFused(Solver):
             (gemm.PACKED if config.pack else "w", SCRATCH),
             items,
             constants=register_tile.tile_constants(config) | shared | constants,
-            sizes=sizes | {"SCRATCH": scratch},
+            sizes=sizes | {"SCRATCH": scratch, "ZEROS": zero_floats(depth)},
             context={"arithmetic": FLOAT32},
             seconds=tiling.seconds(config),
         )

@@ -13,7 +13,7 @@ from miopy.solvers.steps.epilogue import Epilogue
 from miopy.solvers.steps.grid import ceil_div, evened, round_up, traffic_seconds
 from miopy.solvers.steps.register_tile import panel_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
-from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform
+from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform, zero_floats
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
@@ -60,7 +60,7 @@ class WinogradGradient(Solver):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         gradient = _Gradient(problem, device)
         sweep, (block_m, block_n, items) = gradient.sweep, gradient.blocks(config)
-        zeros = round_up(max(block_n, panel_of(config)), 16)
+        zeros = zero_floats(max(block_n, panel_of(config)))
         vectors = block_n // config.width
         scratch = zeros + points_of(config) * (config.block_m * (panel_of(config) + block_n) + 16 + 16 * vectors)
         in_partials = config.splits > 1 or problem.out_dtype != "float32"

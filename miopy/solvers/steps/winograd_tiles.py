@@ -3,7 +3,7 @@
 from miopy import layouts
 from miopy.problem import ConvProblem
 from miopy.solvers.space import Config
-from miopy.solvers.steps.grid import ceil_div
+from miopy.solvers.steps.grid import ceil_div, round_up
 from miopy.solvers.steps.register_tile import Arithmetic
 from miopy.solvers.steps.sweep import Sweep
 
@@ -22,6 +22,11 @@ def why_no_transform(problem: ConvProblem) -> str | None:
 def tile_count(sweep: Sweep, tile: int) -> int:
     _, height, width = sweep.slides
     return sweep.batch * ceil_div(height.count, tile) * ceil_div(width.count, tile)
+
+
+def zero_floats(channels: int) -> int:
+    """The scratch that reads as this many zeros of any type, in whole cache lines."""
+    return round_up(2 * channels, 16)
 
 
 def points_of(config: Config) -> int:
