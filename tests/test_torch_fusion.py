@@ -256,3 +256,26 @@ def test_children_of_an_untraceable_model_are_fused():
     ours, theirs = pair(Outer())
     assert_infers_alike(ours, theirs)
     assert passes_of(ours) == set()
+
+
+class Mixer(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.conv, self.mix = conv(), nn.Sequential(nn.Linear(4, 6), activation, nn.Linear(6, 4, bias=False))
+
+    def forward(self, x):
+        y = self.conv(x).movedim(1, -1)
+        return self.mix(y), self.mix[0](y.mean(1))
+
+
+def test_linear_layers_on_images_run_as_convolutions_on_the_cpu(device):  # noqa: F811
+    ours, theirs = pair(Mixer(nn.GELU()))
+    assert_keeps_inferring_alike(ours, theirs)
+    assert passes_of(ours) - {"add"} == (set() if device == "cpu" else {"gelu"})
+    for model in (ours, theirs):
+        model.mix[2].weight.data.neg_()
+    assert_keeps_inferring_alike(ours, theirs)
+    # These slopes lie along the images' height.
+    model = Mixer(nn.PReLU(6))
+    model.mix[1].weight.data.normal_()
+    assert_keeps_inferring_alike(*pair(model))

@@ -3,20 +3,18 @@
 import weakref
 from typing import Any
 
-from torch import nn
-
 _ATTRIBUTE = "_miopy_cache"
 
 
 class _Cache(dict[Any, Any]):
-    def __init__(self, owner: nn.Module) -> None:
+    def __init__(self, owner: object) -> None:
         self.owner = weakref.ref(owner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Pickles and deep copies start without one.
 
 
-def cache_of(module: nn.Module) -> dict[Any, Any]:
+def cache_of(module: object) -> dict[Any, Any]:
     cache: _Cache | None = module.__dict__.get(_ATTRIBUTE)
     if cache is None or cache.owner() is not module:
         cache = module.__dict__[_ATTRIBUTE] = _Cache(module)

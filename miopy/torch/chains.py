@@ -17,7 +17,7 @@ from miopy.torch import settings
 from miopy.torch.changes import PLAIN_TENSORS
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.layers import Layer
-from miopy.torch.packing import NO_EPILOGUE, Epilogue, Pack, pack_for
+from miopy.torch.packing import NO_EPILOGUE, Epilogue, Pack, Pointwise, pack_for
 
 # One of the calls that a step stands for, on the value so far and the residual, if there is one.
 Follower = Callable[[Tensor, Sequence[Any]], Tensor]
@@ -27,7 +27,7 @@ Follower = Callable[[Tensor, Sequence[Any]], Tensor]
 class Step:
     """A layer and what follows it."""
 
-    layer: Layer
+    layer: Layer | Pointwise
     epilogue: Epilogue = NO_EPILOGUE
     followers: list[Follower] = field(default_factory=list)
     # With a residual: the step up to the addition. It serves where the residual has another shape or type.

@@ -107,7 +107,9 @@ def _blocks_that_fuse(modules: list[nn.Module]) -> list[nn.Module]:
     try:
         for module in modules:
             module.training = False
-        return [module for module in modules if _can_be_block(module) and Program(module, _inputs_of(module)).fuses]
+        return [
+            module for module in modules if _can_be_block(module) and Program(module, _inputs_of(module), True).fuses
+        ]
     finally:
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
@@ -136,13 +138,13 @@ def _program(block: nn.Module, inputs: tuple[Any, ...]) -> Program | None:
         return None
     if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in block.parameters()):
         return None
-    cache = cache_of(block)
-    program, misses = cache.get(len(inputs), (None, 0))
+    cache, key = cache_of(block), (len(inputs), inputs[0].is_cpu)
+    program, misses = cache.get(key, (None, 0))
     if program is not None and program.conditions.hold(block):
         misses = 0
     elif misses < _MOST_MISSES:
-        program, misses = Program(block, len(inputs)), misses + 1
+        program, misses = Program(block, *key), misses + 1
     else:
         return None
-    cache[len(inputs)] = (program, misses)
-    return program if program.fuses else None
+    cache[key] = (program, misses)
+    return program if program.is_complete else None

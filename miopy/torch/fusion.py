@@ -4,14 +4,14 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 from torch.nn import functional
 
 from miopy.activation import Activation
 from miopy.errors import BadParameterError
 from miopy.torch import layers
 from miopy.torch.chains import Follower, Step
-from miopy.torch.packing import Slot
+from miopy.torch.packing import Pointwise, Slot
 from miopy.torch.tracing import Trace
 
 # By PyTorch's name: miopy's, and miopy's name for each further argument of the function, in order.
@@ -34,9 +34,9 @@ _POOLS = {f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)
 _READ_ONLY = {"getitem", "getattr", "dim", "eq", "_assert", "pad", *_POOLS}
 
 
-def fuse(trace: Trace) -> dict[fx.Node, Step]:
+def fuse(trace: Trace, on_cpu: bool) -> dict[fx.Node, Step]:
     """Gives the step for each convolution's node. A node's arguments are then the layer, the input and any residual."""
-    return _Rewriter(trace).rewrite()
+    return _Rewriter(trace).rewrite(on_cpu)
 
 
 class _Rewriter:
@@ -46,7 +46,7 @@ class _Rewriter:
         self._trace, self._graph = trace, trace.graph
         self._steps: dict[fx.Node, Step] = {}
 
-    def rewrite(self) -> dict[fx.Node, Step]:
+    def rewrite(self, on_cpu: bool) -> dict[fx.Node, Step]:
         self._drop_idle_dropouts()
         for node in list(filter(self._is_plain_layer, self._graph.nodes)):
             self._steps[node] = Step(self._callee(node))
@@ -56,6 +56,9 @@ class _Rewriter:
         for node in reversed(self._steps):
             if self._take_addition(node):
                 self._take_activation(node)
+        for node in list(filter(self._is_plain_linear, self._graph.nodes)) if on_cpu else []:
+            self._steps[node] = Step(Pointwise(self._callee(node)))
+            self._take_activation(node)
         self._drop_unread()
         return self._steps
 
@@ -75,8 +78,11 @@ class _Rewriter:
             if not node.users and (node in self._trace.slots or node in self._trace.held):
                 self._graph.erase_node(node)
 
+    def _is_plain_linear(self, node: fx.Node) -> bool:
+        return _is_plain_call(node) and type(self._callee(node)) is nn.Linear
+
     def _is_plain_layer(self, node: fx.Node) -> bool:
-        if not node.meta.get("is_plain") or len(node.args) != 2 or len(node.all_input_nodes) != 2 or node.kwargs:
+        if not _is_plain_call(node):
             return False
         layer = self._callee(node)
         stock = layers.REPLACEMENTS.values()
@@ -111,8 +117,10 @@ class _Rewriter:
         reader, step = self._reader(node), self._steps[node]
         if reader is None or reader.args[:1] != (node,):
             return
-        if _name_of(reader) == "prelu" and (
-            slopes := self._slot(_arguments(reader, ("input", "weight")).get("weight"))
+        if (
+            _name_of(reader) == "prelu"
+            and isinstance(step.layer, layers.Layer)
+            and (slopes := self._slot(_arguments(reader, ("input", "weight")).get("weight")))
         ):
             step.epilogue = replace(step.epilogue, slopes=slopes)
         elif activation := _activation_of(reader):
@@ -170,6 +178,11 @@ class _Rewriter:
             return getattr(first, target)(*rest, **named) if isinstance(target, str) else target(first, *rest, **named)
 
         return follow
+
+
+def _is_plain_call(node: fx.Node) -> bool:
+    """Of a module with no hooks, on one value."""
+    return bool(node.meta.get("is_plain")) and len(node.args) == len(node.all_input_nodes) == 2 and not node.kwargs
 
 
 def _name_of(node: fx.Node) -> str:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from miopy import calls
 from miopy.activation import Activation
@@ -50,6 +50,26 @@ class Epilogue:
 NO_EPILOGUE = Epilogue()
 
 
+class Pointwise:
+    """An nn.Linear on the channels of images, N x H x W x C, as the 1x1 convolution that it is."""
+
+    stride, dilation, padding, output_padding = 1, 1, 0, ()
+    groups, padding_mode, transposed, _miopy_rank = 1, "zeros", False, 2
+
+    def __init__(self, linear: nn.Linear) -> None:
+        self._linear = linear
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._linear, name)
+
+    def __call__(self, x: Any) -> Any:
+        return self._linear(x)
+
+    def takes(self, x: Tensor) -> bool:
+        """Only where miopy's kernels have been measured to beat PyTorch's matrix product."""
+        return x.is_cpu and settings.autocast_type(x) == torch.float32 and x.shape[-1:] == self.weight.shape[1:]
+
+
 class _Variant(NamedTuple):
     """What tells one of a layer's packs from the others."""
 
@@ -65,17 +85,21 @@ class Pack:
     """A layer and its epilogue as one call. The layer owns it, so it is handed the layer and does not keep it."""
 
     def __init__(self, layer: Any, epilogue: Epilogue, variant: _Variant, streak: int) -> None:
-        tensors = _tensors_of(layer, epilogue)
+        tensors, is_pointwise = _tensors_of(layer, epilogue), isinstance(layer, Pointwise)
+        # `channels_last` is False for a Pointwise, whose tensors' axes are in the order of memory as they come.
         self.dtype, self.channels_last = variant.dtype, variant.channels_last
         # In how many calls in a row the weights were new.
         self.streak, self.is_packed = streak, streak < _RESTLESS_CALLS
         self._epilogue, self._watch, self._attributes = epilogue, Watch(tensors), _attributes_of(layer)
-        self._geometry, self._w_shape = _geometry_of(layer, tensors[0].shape, self.channels_last), tensors[0].shape
+        self._w_shape = tensors[0].shape + (1, 1) * is_pointwise
+        self._geometry = _geometry_of(layer, self._w_shape, self.channels_last or is_pointwise)
         self._output_padding = variant.output_padding if layer.transposed else None
 
         with torch.no_grad():
             weight, bias = _folded(layer, epilogue.eps, *tensors[:-1])
-            weight = as_laid_out(weight, self.channels_last).to(self.dtype).contiguous()
+            weight = (
+                as_laid_out(weight.reshape(self._w_shape), self._geometry.channels_last).to(self.dtype).contiguous()
+            )
             weight = _nearest_tf32(weight) if variant.settings.math == "tf32" and layer.groups == 1 else weight
             activation = epilogue.activation if tensors[-1] is None else Activation("prelu", slope=tensors[-1].clone())
         options = self._geometry.keywords() | variant.settings._asdict()
@@ -116,12 +140,15 @@ def pack_for(layer: Any, x: Any, epilogue: Epilogue, output_padding: Any = None)
     weight = layer._parameters.get("weight")
     if layer.training or type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
         return None
-    if x.dim() != weight.dim() or x.device != weight.device or not (x.is_cpu or x.is_cuda) or not x.numel():
+    if x.dim() != layer._miopy_rank + 2 or x.device != weight.device or not (x.is_cpu or x.is_cuda) or not x.numel():
+        return None
+    is_pointwise = isinstance(layer, Pointwise)
+    if is_pointwise and not layer.takes(x):
         return None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *_tensors_of(layer, epilogue))):
         return None
     dtype, extra = settings.autocast_type(x), tuple(layer.output_padding if output_padding is None else output_padding)
-    last, current = is_channels_last(x, weight), settings.current(dtype, x.is_cuda)
+    last, current = not is_pointwise and is_channels_last(x, weight), settings.current(dtype, x.is_cuda)
     variant, packs = (
         _Variant(epilogue.key, dtype, settings.autocast_type(weight), last, extra, current),
         cache_of(layer),
@@ -154,7 +181,7 @@ def _can_fold(layer: Any, dtype: torch.dtype, epilogue: Epilogue) -> bool:
     weight, bias, mean, variance, *_, slopes = tensors = _tensors_of(layer, epilogue)
     if dtype not in FLOATS or any(each is not None and type(each) not in PLAIN_TENSORS for each in tensors):
         return False
-    if weight.dim() != layer._miopy_rank + 2 or "bias" not in layer._parameters:
+    if "bias" not in layer._parameters or not weight.numel():
         return False
     if any(each is not None and settings.autocast_type(each) != dtype for each in (weight, bias, slopes)):
         return False

@@ -12,13 +12,14 @@ from miopy.torch.tracing import Trace
 
 
 class Program:
-    """It stands for the module for as long as `conditions` hold, and can be called if it `fuses` anything."""
+    """If it `is_complete`, it stands for the module for as long as `conditions` hold."""
 
-    def __init__(self, module: nn.Module, inputs: int) -> None:
+    def __init__(self, module: nn.Module, inputs: int, on_cpu: bool) -> None:
         trace = Trace(module, inputs)
-        steps = fusion.fuse(trace) if trace.is_complete else {}
-        self.conditions, self.fuses = trace.conditions, any(step.followers for step in steps.values())
-        if self.fuses:
+        steps = fusion.fuse(trace, on_cpu) if trace.is_complete else {}
+        self.conditions, self.is_complete = trace.conditions, trace.is_complete
+        self.fuses = any(step.followers for step in steps.values())
+        if self.is_complete:
             runs = [
                 list(run) for are_steps, run in itertools.groupby(trace.graph.nodes, steps.__contains__) if are_steps
             ]

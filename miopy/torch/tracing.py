@@ -133,7 +133,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
         if not all(isinstance(each, fx.Proxy) or _is_constant(each) for each in (*args, *kwargs.values())):
             raise UntraceableError("a child could change a list that it is given")
         is_plain, last = self._is_plain(module), next(iter(reversed(self.graph.nodes)))
-        if is_plain and not isinstance(module, Layer):
+        if is_plain and not isinstance(module, Layer) and type(module) is not nn.Linear:
             try:
                 if type(module).forward is nn.BatchNorm2d.forward:
                     return self._batch_norm(module, *args, **kwargs)
