@@ -21,6 +21,8 @@ import miopy.torch
 FORMATS = {"channels_first": torch.contiguous_format, "channels_last": torch.channels_last}
 TASKS = ("inference", "training")
 WARM_UP_CALLS = 4
+# Keeps float16 gradients from vanishing.
+LOSS_SCALE = 256
 TURN_SECONDS = 0.05
 # Long enough for the other side's idle threads to stop spinning.
 PAUSE_SECONDS = 0.03
@@ -50,14 +52,14 @@ def inference(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Step:
 def training(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Step:
     """Forward, backward and SGD, under autocast for a 16-bit type. It gives the first layer's gradient."""
     labels = torch.arange(len(x), device=x.device) % CLASSES
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4 / LOSS_SCALE, momentum=0.9)
     first = next(model.parameters())
 
     def step() -> Tensor:
         optimizer.zero_grad()
         with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             loss = nn.functional.cross_entropy(model(x), labels)
-        loss.backward()
+        (LOSS_SCALE * loss).backward()
         optimizer.step()
         return first.grad
 
@@ -115,7 +117,9 @@ def row(name: str, task: str, memory_format: str, options: argparse.Namespace) -
         exact = first_result(make(copy.deepcopy(model), x, torch.float32))
     steps = [make(copy.deepcopy(model), x, dtype), make(miopy.torch.convert(model), x, dtype)]
     theirs, ours = errors([first_result(step) for step in steps], exact)
-    allowed = max(3 * theirs, 1e-4 if task == "inference" else 2e-2)
+    # For TF32, miopy's kernels cut the last bits off where cuDNN's round them.
+    margin = 6 if on_cuda and dtype == torch.float32 else 3
+    allowed = max(min(margin * theirs, theirs + 0.2), 1e-4 if task == "inference" else 2e-2)
     for step in steps * (WARM_UP_CALLS - 1):
         step()
     wait = torch.cuda.synchronize if on_cuda else lambda: None

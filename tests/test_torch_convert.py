@@ -257,6 +257,7 @@ def test_compile_and_export(device):  # noqa: F811
     exported = torch.export.export(ours, (image(),))
     assert "miopy.forward" in str(exported.graph)
     assert_infers_alike(exported.module(), theirs)
+    assert_infers_alike(torch.fx.symbolic_trace(ours), theirs)
 
     x = image()
     torch.compile(ours.train(), fullgraph=True, backend="aot_eager")(x).square().sum().backward()
@@ -266,7 +267,7 @@ def test_compile_and_export(device):  # noqa: F811
 
 def test_inference_in_a_cuda_graph(device):  # noqa: F811
     if device != "cuda":
-        pytest.skip("only CUDA has graphs")
+        pytest.skip("it needs CUDA's graphs")
     ours, theirs = pair(Block())
     x, graph = image(), torch.cuda.CUDAGraph()
     with torch.no_grad():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from miopy import arguments
 from miopy.errors import BadParameterError
@@ -56,6 +56,9 @@ def convolve(
     output_padding: Any = None,
 ) -> Tensor:
     """Any of the six functions. An `output_padding` makes it a transposed one."""
+    if isinstance(input, fx.Proxy):
+        given = (rank, input, weight, bias, stride, padding, dilation, groups, output_padding)
+        return input.tracer.create_proxy("call_function", convolve, given, {})
     rank = operator.index(rank)  # torch.compile(dynamic=True) would make it a symbol.
     x, w, bias = _operands(input=input, weight=weight, bias=bias)
     if x.dim() not in (rank + 1, rank + 2):

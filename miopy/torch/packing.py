@@ -160,7 +160,10 @@ def pack_for(layer: Any, x: Any, epilogue: Epilogue, output_padding: Any = None)
         return pack
     if not _can_fold(layer, dtype, epilogue):
         return None
-    pack = Pack(layer, epilogue, variant, 0 if pack is None or is_current else pack.streak + 1)
+    streak = 0 if pack is None or is_current else pack.streak + 1
+    if streak < _RESTLESS_CALLS and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None  # A graph cannot record the way through the host.
+    pack = Pack(layer, epilogue, variant, streak)
     remember(packs, variant, pack, _MOST_PACKS)
     return pack
 
@@ -180,6 +183,9 @@ def _can_fold(layer: Any, dtype: torch.dtype, epilogue: Epilogue) -> bool:
     """False where PyTorch would raise an error, or compute something else."""
     weight, bias, mean, variance, *_, slopes = tensors = _tensors_of(layer, epilogue)
     if dtype not in FLOATS or any(each is not None and type(each) not in PLAIN_TENSORS for each in tensors):
+        return False
+    # FSDP resizes the weights' memory around each call, which PyTorch cannot do once it is watched.
+    if getattr(layer, "_is_fsdp_managed_module", False):
         return False
     if "bias" not in layer._parameters or not weight.numel():
         return False
