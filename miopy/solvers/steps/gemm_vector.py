@@ -155,7 +155,7 @@ def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -
             "BLOCK_N": block_n,
             "BLOCK_K": block_k,
             "SPLITS": config.splits,
-            "ONE_DEPTH_BLOCK": _share(view, config) <= block_k,
+            "ONE_DEPTH_BLOCK": _share(view, config) <= block_k and not (device.shapes_vary and view.pixels_are_depth),
             "A_ALONG_DEPTH": _stages_along_depth(view.a),
             "B_IN_PANELS": bool(in_panels),
         },

@@ -168,8 +168,8 @@ def gemm_view(problem: ConvProblem, device: Device) -> GemmView:
         # With the channels innermost, a GPU checks the padding once per tile of the depth.
         many_channels = not device.is_cpu and sweep.channels % 8 == 0
         taps_first = geometry.channels_last or geometry.x_channel_block > 1 or many_channels
-    patches = patch_matrix(problem, sweep, taps_first, geometry.x_channel_block)
-    weights, results = weight_matrix(problem, sweep, taps_first), _results(problem, sweep)
+    patches = patch_matrix(problem, sweep, taps_first, geometry.x_channel_block, device.shapes_vary)
+    weights, results = weight_matrix(problem, sweep, taps_first), _results(problem, sweep, device.shapes_vary)
     pixels: Size = sweep.pixels
     patch = sweep.by_phase(lambda phases: sweep.channels * math.prod(phase.taps for phase in phases))
 
@@ -221,13 +221,18 @@ def _tensor(
     return Matrix(name, problem.dtype_of(name), problem.elements_of(name), Index.over(outer), Index.over(inner), stride)
 
 
-def patch_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool, block: int) -> Matrix:
+def _batch(sweep: Sweep, stride: int, shapes_vary: bool) -> Axis:
+    # The slowest axis's extent is never read. Kept above 1, the axis stays, and one kernel serves every batch.
+    return Axis(max(sweep.batch, 2) if shapes_vary else sweep.batch, stride)
+
+
+def patch_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool, block: int, shapes_vary: bool = False) -> Matrix:
     """The sweep's source, as pixels x patch."""
-    pixels, taps = [Axis(sweep.batch, sweep.source.outer)], []
+    pixels, taps = [_batch(sweep, sweep.source.outer, shapes_vary)], []
     windows: list[Window] = []
     for axis, (slide, count) in enumerate(zip(sweep.slides, _tap_counts(sweep), strict=True)):
         window = None
-        if slide.leaves_source:
+        if slide.leaves_source or (shapes_vary and len(slide.phases) > 1):
             window = len(windows)
             windows.append(
                 Window(sweep.on_axis(axis, lambda phase: phase.origin), slide.source_size, slide.source_stride)
@@ -252,13 +257,13 @@ def weight_matrix(problem: ConvProblem, sweep: Sweep, taps_first: bool) -> Matri
     return replace(matrix, offset=sweep.w_offset)
 
 
-def _results(problem: ConvProblem, sweep: Sweep) -> Matrix:
+def _results(problem: ConvProblem, sweep: Sweep, shapes_vary: bool) -> Matrix:
     """The sweep's result, as pixels x filters."""
-    pixels = [Axis(sweep.batch, sweep.result.outer)]
+    pixels = [_batch(sweep, sweep.result.outer, shapes_vary)]
     windows: list[Window] = []
     for axis, slide in enumerate(sweep.slides):
         window, period = None, len(slide.phases)
-        if slide.result_size % period:  # The later phases have one cell fewer.
+        if slide.result_size % period or (shapes_vary and period > 1):  # The later phases may have one cell fewer.
             window = len(windows)
             windows.append(
                 Window(sweep.on_axis(axis, lambda phase: phase.first), slide.result_size, slide.result_stride)
