@@ -29,6 +29,7 @@ CPU_ONLY = [
     "DirectChannelsLast",
     "DirectChannelsFirst",
     "WinogradFused",
+    "WinogradRows",
     "WinogradGradient",
     "DepthwiseRows",
     "DepthwisePlanes",

@@ -2,7 +2,8 @@
 //
 // A work-item computes BLOCK_M pixels for BLOCK_N filters, whose panels of packed weights stay in the second-level
 // cache. The rows are read where they lie, and a tap in the padding reads `zeros`. STAGED copies one tile's patches
-// first instead, which converts their type and gives small groups a long loop.
+// first instead, which converts their type and gives small groups a long loop. For very few filters the vectors run
+// along the channels instead, and a panel is TILE_VECTORS filters.
 //
 // Needs BLOCK_M a multiple of TILE_M, and BLOCK_N of PANEL. Unless STAGED, DOT must divide the channels.
 {% from "partial_vectors.cl" import finishers, readers with context %}
@@ -81,15 +82,28 @@ INLINE void multiply_at_border(sum_v sums[TILE_M][TILE_VECTORS], global const so
                 const index_t w = wrap(pixels[m].w + tap_w * TAP_STEP_W, SOURCE_W);
                 rows[m] = (global const any_word_t *)(in_source(sizes, d, h, w) ? source + source_offset(sizes, pixels[m].n, d, h, w) : zeros);
             }
-            accumulate(sums, rows, panel, CHANNELS / DOT);
+            accumulate_compactly(sums, rows, panel, CHANNELS / DOT);
             panel += CHANNELS / DOT * PANEL;
         }
 }
 {% endif %}
 
+INLINE sum_t sum_of_lanes(sum_v lanes_{{ WIDTH }}) {
+{% for count in (8, 4, 2, 1) if count < WIDTH %}
+    const {{ c_type(epilogue.accumulator, count) }} lanes_{{ count }} = lanes_{{ 2 * count }}.lo + lanes_{{ 2 * count }}.hi;
+{% endfor %}
+    return lanes_1;
+}
+
 INLINE void store_tile(Result result, Sizes sizes, const Pixel *pixels, index_t channel, index_t filters, sum_v sums[TILE_M][TILE_VECTORS]) {
+{% if arithmetic.lanes > 1 %}
+    sum_t totals[TILE_M][PANEL];
+    FOR_EACH_SUM(m, v) totals[m][v] = sum_of_lanes(sums[m][v]);
+    NO_UNROLL for (int m = 0; m < TILE_M; m++)
+        NO_UNROLL for (int n = 0; pixels[m].exists && n < min(filters, (index_t)PANEL); n++) finish(result, pixels[m].result + channel + n, channel + n, totals[m][n]);
+{% else %}
 {% if epilogue.is_brief %}
-    if (filters >= PANEL) {
+    if (FILTERS % PANEL == 0 || filters >= PANEL) {
         FOR_EACH_SUM(m, v)
             if (pixels[m].exists) finish_vector(result, pixels[m].result + channel + v * WIDTH, channel + v * WIDTH, sums[m][v]);
         return;
@@ -100,6 +114,7 @@ INLINE void store_tile(Result result, Sizes sizes, const Pixel *pixels, index_t 
     NO_UNROLL for (int m = 0; m < TILE_M; m++)
         NO_UNROLL for (int n = 0; pixels[m].exists && n < min(filters, (index_t)PANEL); n += WIDTH)
             finish_vector_some(result, pixels[m].result + channel + n, channel + n, spilled[m] + n, filters - n);
+{% endif %}
 }
 
 KERNEL void direct_channels_last(global const source_t *restrict source, global const word_t *restrict packed,

@@ -1,14 +1,20 @@
 {# The innermost loop of the CPU's dense kernels: TILE_M x TILE_VECTORS vectors of sums that stay in registers, while
    one word of each of TILE_M rows is broadcast and multiplied with the vectors of a panel. A word is one element, or
-   the DOT elements that a dot-product instruction takes (solvers/steps/register_tile.py). #}
+   the DOT elements that a dot-product instruction takes, or a whole vector of the depth, whose sums' lanes then remain to
+   be added up (solvers/steps/register_tile.py). #}
 {% from "elements.cl" import multiply_add with context %}
 {% from "x86.cl" import dot_product with context %}
 
 {# `source_in_rows` says which operand the rows hold; the panel holds the other. A row's words are `row_step` apart. #}
 {% macro register_tile(arithmetic, row_space, panel_space, source_in_rows=true, row_step=1) %}
-#define PANEL (TILE_VECTORS * WIDTH)
 #define DOT {{ arithmetic.depth }}
+{% if arithmetic.lanes > 1 %}
+#define PANEL TILE_VECTORS
+typedef {{ c_type(arithmetic.word, WIDTH) }} __attribute__((aligned({{ size_of(arithmetic.word) }}))) word_t;
+{% else %}
+#define PANEL (TILE_VECTORS * WIDTH)
 typedef {{ c_type(arithmetic.word) }} word_t;
+{% endif %}
 typedef {{ c_type(arithmetic.word, WIDTH) }} word_v;
 typedef {{ c_type(arithmetic.accumulator, WIDTH) }} sum_v;
 // Words are read from memory that was written as elements.
@@ -21,10 +27,11 @@ typedef word_t __attribute__((may_alias, aligned({{ size_of(arithmetic.source) }
 
 #define FOR_EACH_SUM(m, v) UNROLL for (int m = 0; m < TILE_M; m++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
-INLINE void accumulate(sum_v sums[TILE_M][TILE_VECTORS], {{ row_space }} const any_word_t *rows[TILE_M], {{ panel_space }} const word_t *panel, long words) {
-    _Pragma("unroll 4") for (long k = 0; k < words; k++) {
+{% for name, pragma in (("accumulate", '_Pragma("unroll 4")'), ("accumulate_compactly", "NO_UNROLL")) %}
+INLINE void {{ name }}(sum_v sums[TILE_M][TILE_VECTORS], {{ row_space }} const any_word_t *rows[TILE_M], {{ panel_space }} const word_t *panel, long words) {
+    {{ pragma }} for (long k = 0; k < words; k++) {
         word_v vectors[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = vload{{ WIDTH }}(v, panel + k * PANEL);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = {{ "panel[k * PANEL + v]" if arithmetic.lanes > 1 else "vload%d(v, panel + k * PANEL)" % WIDTH }};
         UNROLL for (int m = 0; m < TILE_M; m++) {
             const word_v word = rows[m][k * {{ row_step }}];
             UNROLL for (int v = 0; v < TILE_VECTORS; v++)
@@ -32,4 +39,5 @@ INLINE void accumulate(sum_v sums[TILE_M][TILE_VECTORS], {{ row_space }} const a
         }
     }
 }
+{% endfor %}
 {% endmacro %}

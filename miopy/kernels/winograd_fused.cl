@@ -4,61 +4,38 @@
 // time, it multiplies every point and transforms the products back. Unless PACKED, it transforms each panel's weights
 // just before that. A work-item takes consecutive jobs, and has SCRATCH floats of its own:
 //
-//     zeros    inputs [point][tile / TILE_M][channel / WIDTH][TILE_M][WIDTH]    one panel of weights
+//     zeros    inputs [point][tile / TILE_M][depth / WIDTH][TILE_M][WIDTH]    one panel of weights
 //
 // Vectors always run across channels. Needs BLOCK_M a multiple of TILE_M up to MOST_TILES, and BLOCK_N of PANEL.
 {% from "partial_vectors.cl" import finishers with context %}
 {% from "register_tile.cl" import register_tile with context %}
 {% from "transposing.cl" import cell_finisher with context %}
-{% from "winograd_tiles.cl" import square_reader with context %}
 {% include "cpu_sweep.cl" %}
 {% include "winograd_panel.cl" %}
 {{ register_tile(arithmetic, "global", "global") }}
-{% include "winograd_tiles.cl" %}
 {{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else cell_finisher(epilogue, WIDTH) }}
 
 #define X_POINT (MOST_TILES * DEPTH + 16)
 
-INLINE void transform_tiles_store(global float *inputs, Sizes sizes, uint tile, index_t channel, const vector_t cells[POINTS]) {
-    vector_t points[POINTS];
-    transform_input(points, cells);
-    inputs += tile / TILE_M * TILE_M * DEPTH + channel * TILE_M + tile % TILE_M * WIDTH;
+INLINE void store_points(global float *inputs, Sizes sizes, uint tile, index_t depth, const vector_t points[POINTS]) {
+    inputs += tile / TILE_M * TILE_M * DEPTH + depth * TILE_M + tile % TILE_M * WIDTH;
     UNROLL for (int point = 0; point < POINTS; point++) vstore{{ WIDTH }}(points[point], 0, inputs + point * X_POINT);
 }
-{{ square_reader("transform_tiles", "SOURCE", source_dtype) }}
+
+// Defines Tile, `locate_tile`, `transform_tiles` and `store_tile`.
+{% include "winograd_%s.cl" % form %}
 
 // One point's products, for TILE_M tiles. It asks for the next point's weights meanwhile.
-INLINE void multiply(vector_t *products, global const float *inputs, global const float *weights, global const float *coming, Sizes sizes) {
+INLINE void multiply(vector_t *products, global const float *inputs, global const float *weights, global const float *coming, long depth) {
     sum_v sums[TILE_M][TILE_VECTORS];
     FOR_EACH_SUM(m, v) sums[m][v] = 0;
-    NO_UNROLL for (long channel = 0; channel < DEPTH; channel += WIDTH) {
+    NO_UNROLL for (long k = 0; k < depth; k += WIDTH) {
         global const any_word_t *rows[TILE_M];
-        UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = inputs + channel * TILE_M + m * WIDTH;
+        UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = inputs + k * TILE_M + m * WIDTH;
         UNROLL for (int i = 0; i < LINES_AHEAD; i++) PREFETCH(coming), coming += 16;
-        accumulate(sums, rows, weights + channel * PANEL, WIDTH);
+        accumulate(sums, rows, weights + k * PANEL, WIDTH);
     }
     FOR_EACH_SUM(m, v) products[(m * TILE_VECTORS + v) * POINTS] = sums[m][v];
-}
-
-INLINE void store_tile(Result result, Sizes sizes, Tile tile, index_t channel, index_t filters, const vector_t points[POINTS]) {
-    const index_t first = tile.n * RESULT_STRIDE_N + channel * RESULT_STRIDE_C + tile.h * RESULT_STRIDE_H + tile.w * RESULT_STRIDE_W;
-    const int rows = min((index_t)TILE, RESULT_H - tile.h), columns = min((index_t)TILE, RESULT_W - tile.w);
-    vector_t cells[TILE * TILE], spilled[TILE][4];
-    transform_output(cells, points);
-{% if CHANNELS_LAST and epilogue.is_brief %}
-    if (rows == TILE && columns == TILE && filters >= WIDTH) {
-        UNROLL for (int i = 0; i < TILE * TILE; i++) finish_vector(result, first + i / TILE * RESULT_STRIDE_H + i % TILE * RESULT_STRIDE_W, channel, cells[i]);
-        return;
-    }
-{% endif %}
-    UNROLL for (int i = 0; i < TILE * 4; i++) spilled[i / 4][i % 4] = cells[i / 4 * TILE + i % TILE];
-    NO_UNROLL for (int row = 0; row < rows; row++)
-{% if CHANNELS_LAST %}
-        NO_UNROLL for (int i = 0; i < columns; i++)
-            finish_vector_some(result, first + row * RESULT_STRIDE_H + i * RESULT_STRIDE_W, channel, (const float *)&spilled[row][i], filters);
-{% else %}
-        finish_cells(result, first + row * RESULT_STRIDE_H, RESULT_STRIDE_C, channel, filters, spilled[row], columns);
-{% endif %}
 }
 
 KERNEL void winograd_fused(global const source_t *restrict source, global const {{ "float" if PACKED else "w_t" }} *restrict w, global float *scratch, RESULT_PARAMETERS, Sizes sizes) {
@@ -88,7 +65,7 @@ KERNEL void winograd_fused(global const source_t *restrict source, global const 
                 NO_UNROLL for (int t = 0; t < padded_count; t += TILE_M) {
                     global const float *weights = panel + point * W_POINT;
                     multiply(&products[t][0][point], inputs + point * X_POINT + t * DEPTH, weights,
-                             weights + W_POINT + t / TILE_M * (DEPTH / WIDTH) * LINES_AHEAD * 16, sizes);
+                             weights + W_POINT + t / TILE_M * (DEPTH / WIDTH) * LINES_AHEAD * 16, DEPTH_OF(point));
                 }
             const int vectors = CEIL_DIV(min(FILTERS - filter, (index_t)PANEL), WIDTH);
 {% set loops = ["NO_UNROLL for (int t = 0; t < count; t++)", "NO_UNROLL for (int v = 0; v < vectors; v++)"] %}

@@ -49,7 +49,7 @@ class DirectChannelsFirst(Solver):
             Config(tile, block_m=block_m, block_n=block_n, prefetch=cpu.wants_prefetch(problem, device))
             for tile in register_tile.likely_tiles(product.tiles, product.sweep.pixels)
             for block_m in space.choices["block_m"]
-            for block_n in [size for size in space.choices["block_n"] if size <= max(fitting, 16)][-3:]
+            for block_n in [size for size in space.choices["block_n"] if size <= min(max(fitting, 16), 256)][-3:]
         ]
         return min(filter(space.allows, configs), key=product.seconds, default=None) or next(iter(space))
 

@@ -1,6 +1,6 @@
 """The CPU's dense convolution with the channels last (kernels/direct_channels_last.cl)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from miopy.device import Device
@@ -33,29 +33,36 @@ class DirectChannelsLast(Solver):
         return None if product.stagings(1) else "one patch must fit a thread's stack, unless it needs no conversion"
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
-        product = _Product(problem, device)
+        products = _products(problem, device)
+        sweep, tiles = products[0].sweep, products[-1].tiles
         choices = {
-            "block_m": covering((24, 48, 96, 192, 384, 768, 1536), product.sweep.pixels),
-            "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), product.sweep.filters),
-            "staged": product.stagings(1),
+            "block_m": covering((24, 48, 96, 192, 384, 768, 1536), sweep.pixels),
+            "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), sweep.filters),
+            "staged": products[0].stagings(1),
             "prefetch": (0, 1),
+            "along_depth": range(len(products)),
         }
-        return product.tiles.extended(choices, lambda config: config.staged in product.stagings(config.tile_m))
+        return Space(
+            {**tiles.choices, "width": products[0].tiles.choices["width"], **choices},
+            lambda config: products[config.along_depth].allows(config),
+        )
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
-        product, space = _Product(problem, device), self.space(problem, device)
-        fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
-        block_n = at_most(space.choices["block_n"], fitting)
+        products, space = _products(problem, device), self.space(problem, device)
+        fitting = device.block_bytes / (products[0].patch_words * products[0].arithmetic.word_bytes)
+        fixed = Config(block_n=at_most(space.choices["block_n"], fitting), prefetch=cpu.wants_prefetch(problem, device))
         configs = [
-            Config(tile, block_m=block_m, block_n=block_n, staged=staged, prefetch=cpu.wants_prefetch(problem, device))
-            for tile in register_tile.likely_tiles(product.tiles, product.sweep.filters)
+            Config(tile, block_m=block_m, staged=staged, along_depth=along_depth, **fixed)
+            for along_depth, product in enumerate(products)
+            for tile in register_tile.likely_tiles(product.tiles, product.columns)
             for block_m in space.choices["block_m"]
             for staged in product.stagings(tile.tile_m)
         ]
-        return min(configs, key=product.seconds, default=None) or next(iter(space))
+        best = min(configs, key=lambda config: products[config.along_depth].seconds(config), default=None)
+        return best or next(iter(space))
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        product = _Product(problem, device)
+        product = _Product(problem, device, bool(config.along_depth))
         sweep, arithmetic = product.sweep, product.arithmetic
         packing = product.packing(config)
         padded = not config.staged and bool(sweep.padded_axes)
@@ -87,6 +94,7 @@ class DirectChannelsLast(Solver):
 class _Product:
     problem: ConvProblem
     device: Device
+    along_depth: bool = False
 
     @cached_property
     def sweep(self) -> Sweep:
@@ -94,7 +102,22 @@ class _Product:
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
+        if self.along_depth:
+            accumulator = self.problem.accumulator
+            return replace(Arithmetic.plain(accumulator), lanes=cpu.native_width(self.device, accumulator))
         return register_tile.arithmetic_of(self.problem, self.device)
+
+    @property
+    def columns(self) -> int:
+        """The lanes that the filters take."""
+        return self.sweep.filters * self.arithmetic.lanes
+
+    def panel(self, config: Config) -> int:
+        return config.tile_vectors if self.along_depth else panel_of(config)
+
+    def allows(self, config: Config) -> bool:
+        tile = Config(width=config.width, tile_m=config.tile_m, tile_vectors=config.tile_vectors)
+        return tile in self.tiles and config.staged in self.stagings(config.tile_m)
 
     @cached_property
     def patch_words(self) -> int:
@@ -102,7 +125,7 @@ class _Product:
 
     @cached_property
     def tiles(self) -> Space:
-        return register_tile.tile_space(self.device, self.arithmetic, self.sweep.pixels, self.sweep.filters)
+        return register_tile.tile_space(self.device, self.arithmetic, self.sweep.pixels, self.columns)
 
     @cached_property
     def traffic(self) -> float:
@@ -112,11 +135,11 @@ class _Product:
         """The legal values of `staged`."""
         in_place = self.problem.dtype == self.arithmetic.source and self.sweep.channels % self.arithmetic.depth == 0
         fits = tile_m * self.patch_words * self.arithmetic.word_bytes <= cpu.MOST_PRIVATE_BYTES
-        return [0] * in_place + [1] * fits
+        return [0] * in_place + [1] * (fits and not self.along_depth)
 
     def packing(self, config: Config) -> Plan:
-        problem, sweep, arithmetic, panel = self.problem, self.sweep, self.arithmetic, panel_of(config)
-        if arithmetic.instruction:
+        problem, sweep, arithmetic, panel = self.problem, self.sweep, self.arithmetic, self.panel(config)
+        if arithmetic.depth > 1:
             layout = Panels(sweep.filters, self.patch_words * arithmetic.depth, panel, arithmetic.depth)
             return gemm.packed(gemm_view(problem, self.device), self.device, layout, arithmetic.weights)[0]
         # Channels are read in long runs where they are neighbours, and a few at a time where the filters are.
@@ -146,20 +169,22 @@ class _Product:
         others = sweep.groups * sweep.phases
         if config.block_n < sweep.filters or sweep.pixels <= block_m:
             block_n = cpu.even_block(
-                sweep.filters, config.block_n, panel_of(config), device, others * ceil_div(sweep.pixels, block_m)
+                sweep.filters, config.block_n, self.panel(config), device, others * ceil_div(sweep.pixels, block_m)
             )
         else:
-            block_n = round_up(sweep.filters, panel_of(config))
+            block_n = round_up(sweep.filters, self.panel(config))
         others *= ceil_div(sweep.filters, block_n)
         block_m = cpu.even_block(sweep.pixels, block_m, config.tile_m, device, others)
         return block_m, block_n, others * ceil_div(sweep.pixels, block_m)
 
     def seconds(self, config: Config) -> float:
-        sweep, width, panel = self.sweep, self.device.vector_width, panel_of(config)
+        sweep, width, panel = self.sweep, self.device.vector_width, self.panel(config)
         _, block_n, items = self.blocks(config)
         words, sums = sweep.mean_taps * sweep.channels / self.arithmetic.depth, config.tile_m * config.tile_vectors
         panels = ceil_div(sweep.filters, panel)
-        per_panel = words * register_tile.step_cycles(self.arithmetic, config) + 10 + 1.2 * sums
+        per_panel = (
+            words * register_tile.step_cycles(self.arithmetic, config) + 10 + (6 if self.along_depth else 1.2) * sums
+        )
         # Sums that leave one by one, at the end of the filters.
         per_tile = panels * per_panel + config.tile_m * (sweep.filters % panel > 0) * (8 + sweep.filters % 4 * 3)
         per_pixel, runs = 4.0, sweep.mean_taps / (sweep.slides[2].most_taps if sweep.groups == 1 else 1)
@@ -173,3 +198,9 @@ class _Product:
         waiting = (block_n < sweep.filters) * items * words * block_n * self.arithmetic.word_bytes / 40
         cycles = sweep.groups * sweep.phases * ceil_div(sweep.pixels, config.tile_m) * per_tile + waiting
         return cpu.seconds(self.device, cycles, items, self.traffic)
+
+
+def _products(problem: ConvProblem, device: Device) -> list[_Product]:
+    """With vectors across the filters, and also along the depth if the filters would leave lanes idle."""
+    across, along = _Product(problem, device), _Product(problem, device, along_depth=True)
+    return [across, along] if across.sweep.filters < along.arithmetic.lanes and along.stagings(1) else [across]

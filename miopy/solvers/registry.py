@@ -29,6 +29,7 @@ from miopy.solvers.tma_gemm import ImplicitGemmTma
 from miopy.solvers.winograd import Winograd
 from miopy.solvers.winograd_fused import WinogradFused
 from miopy.solvers.winograd_gradient import WinogradGradient
+from miopy.solvers.winograd_rows import WinogradRows
 
 _BUILT_IN: tuple[Solver, ...] = (
     ImplicitGemmWgmma(),
@@ -41,6 +42,7 @@ _BUILT_IN: tuple[Solver, ...] = (
     DirectChannelsLast(),
     DirectChannelsFirst(),
     WinogradFused(),
+    WinogradRows(),
     WinogradGradient(),
     DepthwiseRows(),
     DepthwisePlanes(),

@@ -18,6 +18,8 @@ class Arithmetic:
     weights: str
     accumulator: str
     instruction: str | None = None
+    # Above 1, a word is a vector of this many elements.
+    lanes: int = 1
 
     @staticmethod
     def plain(accumulator: str) -> "Arithmetic":
@@ -26,7 +28,7 @@ class Arithmetic:
     @property
     def depth(self) -> int:
         """The elements in a word."""
-        return 4 // dtypes.size_of(self.source) if self.instruction else 1
+        return 4 // dtypes.size_of(self.source) if self.instruction else self.lanes
 
     @property
     def word(self) -> str:
@@ -34,7 +36,7 @@ class Arithmetic:
 
     @property
     def word_bytes(self) -> int:
-        return dtypes.size_of(self.word)
+        return dtypes.size_of(self.word) * self.lanes
 
     @property
     def weights_first(self) -> bool:
@@ -60,7 +62,7 @@ def arithmetic_of(problem: ConvProblem, device: Device) -> Arithmetic:
 def tile_space(device: Device, arithmetic: Arithmetic, rows: int, columns: int) -> Space:
     native = native_width(device, arithmetic.accumulator)
     choices = {
-        "width": [native] if arithmetic.instruction else sorted({max(native // 4, 2), max(native // 2, 2), native}),
+        "width": [native] if arithmetic.depth > 1 else sorted({max(native // 4, 2), max(native // 2, 2), native}),
         "tile_m": covering((1, 2, 3, 4, 5, 6, 7, 8, 12, 14), rows),
         "tile_vectors": covering((1, 2, 3, 4), ceil_div(columns, native)),
     }

@@ -1,0 +1,207 @@
+"""Winograd's algorithm for CPUs in one kernel (kernels/winograd_fused.cl), for tiles of any form."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import cpu, gemm, register_tile
+from miopy.solvers.steps.geometry import WIDE_ELEMENTS
+from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up, traffic_seconds
+from miopy.solvers.steps.register_tile import panel_of
+from miopy.solvers.steps.sweep import Sweep, sweep_of
+from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, zero_floats
+
+
+@dataclass(frozen=True)
+class Jobs(ABC):
+    """A problem cut into tiles of one form, and those into jobs."""
+
+    problem: ConvProblem
+    device: Device
+
+    # It names the form's two templates.
+    form: ClassVar[str]
+    tile_sizes: ClassVar[tuple[int, ...]]
+
+    @abstractmethod
+    def tiles(self, tile: int) -> int: ...
+
+    @abstractmethod
+    def points(self, config: Config) -> int: ...
+
+    @property
+    def repeats(self) -> int:
+        """How many times the depth runs over the channels."""
+        return 1
+
+    def products(self, config: Config) -> int:
+        """The multiplications for one tile, channel and filter."""
+        return self.points(config)
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {}
+
+    @property
+    def context(self) -> dict[str, Any]:
+        return {"form": self.form}
+
+    @property
+    def transposing_cost(self) -> float:
+        """How much longer the transforms take with the channels first."""
+        return 1.8
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        return sweep_of(self.problem)
+
+    @cached_property
+    def _traffic(self) -> float:
+        return traffic_seconds(self.problem, self.device)
+
+    @cached_property
+    def _register_tiles(self) -> Space:
+        space = register_tile.tile_space(self.device, FLOAT32, self.tiles(self.tile_sizes[0]), self.sweep.filters)
+        # Channels that are first are transposed four at a time.
+        return space.extended({"width": [width for width in space.choices["width"] if width >= 4]})
+
+    @cached_property
+    def space(self) -> Space:
+        choices = {
+            "tile": self.tile_sizes,
+            "block_m": covering((6, 12, 18, 24, 36, 48, 64, 96), self.tiles(self.tile_sizes[0])),
+            "filter_splits": covering((1, 2, 4, 8, 16), ceil_div(self.sweep.filters, 2 * self.device.vector_width)),
+            "items_per_core": (1, 2, 4),
+            "pack": (0, 1),
+        }
+
+        def allows(config: Config) -> bool:
+            return 4 * self.points(config) * _most_tiles(config) * panel_of(config) <= cpu.MOST_PRIVATE_BYTES
+
+        return self._register_tiles.extended(choices, allows)
+
+    def default_config(self) -> Config:
+        choices, packed_once = self.space.choices, self.problem.packed_weights
+
+        def product_cycles(registers: Config) -> float:
+            count = ceil_div(self.tiles(4), registers.tile_m) * ceil_div(self.sweep.filters, panel_of(registers))
+            return count * register_tile.step_cycles(FLOAT32, registers)
+
+        def seconds(config: Config) -> float:
+            return self._seconds(config) + (config.pack and not packed_once) * self._packing_seconds(config)
+
+        likely = register_tile.likely_tiles(self._register_tiles, self.sweep.filters)
+        configs = [
+            Config(registers, tile=tile, block_m=block_m, filter_splits=splits, items_per_core=1, pack=pack)
+            for registers in sorted(likely, key=product_cycles)[:3]
+            for tile in self.tile_sizes
+            for block_m in choices["block_m"]
+            for splits in choices["filter_splits"]
+            if splits == 1 or splits * self.tiles(tile) <= 4 * block_m * self.device.compute_units
+            for pack in ((1,) if packed_once else (0, 1))
+        ]
+        return min(filter(self.space.allows, configs), key=seconds)
+
+    def plan(self, config: Config) -> Plan:
+        problem, sweep, points, depth = self.problem, self.sweep, self.points(config), self._depth(config)
+        block_m, block_n, jobs = self._blocks(config)
+        items = min(jobs, config.items_per_core * self.device.compute_units)
+        zeros, panel_floats = zero_floats(sweep.channels), points * (depth * panel_of(config) + 16)
+        scratch = round_up(zeros + points * (_most_tiles(config) * depth + 16) + (not config.pack) * panel_floats, 1024)
+        of_weights = self.constants | {
+            "TILE": config.tile,
+            "WIDTH": config.width,
+            "TILE_VECTORS": config.tile_vectors,
+            "ADJACENT_FILTERS": sweep.w_filter == 1,
+        }
+        constants = {
+            "MOST_TILES": _most_tiles(config),
+            "CHANNELS_LAST": problem.layout.endswith("C"),
+            "PACKED": config.pack,
+            "LINES_AHEAD": ceil_div(config.width * panel_of(config) * config.tile_m, 16 * _most_tiles(config)),
+        }
+        sizes = {"TILES": self.tiles(config.tile), "BLOCK_M": block_m, "BLOCK_N": block_n, "JOBS": jobs}
+        launch = cpu.sweep_launch(
+            "winograd_fused",
+            problem,
+            sweep,
+            (gemm.PACKED if config.pack else "w", SCRATCH),
+            items,
+            constants=register_tile.tile_constants(config) | of_weights | constants,
+            sizes=sizes | {"SCRATCH": scratch, "ZEROS": zeros},
+            context=self.context | {"arithmetic": FLOAT32},
+            seconds=self._seconds(config),
+        )
+        launch = replace(launch, wide=launch.wide or max(scratch, panel_floats) >= WIDE_ELEMENTS)
+        plan = Plan((launch,), {SCRATCH: 4 * scratch * items})
+        if not config.pack:
+            return plan
+        panels = sweep.groups * ceil_div(sweep.filters, panel_of(config))
+        packing = Launch(
+            "winograd_panels",
+            ("w", gemm.PACKED),
+            panels,
+            group_size=1,
+            constants=of_weights,
+            sizes=cpu.as_arguments(sweep.weight_sizes()),
+            context=self.context | {"w_dtype": problem.w_dtype},
+            seconds=self._packing_seconds(config),
+        )
+        return plan + Plan(packing=(packing,), packed={gemm.PACKED: 4 * panels * panel_floats})
+
+    def _depth(self, config: Config) -> int:
+        return self.repeats * round_up(self.sweep.channels, config.width)
+
+    def _blocks(self, config: Config) -> tuple[int, int, int]:
+        """The tiles and the filters of a job, and how many jobs there are."""
+        sweep, tiles = self.sweep, self.tiles(config.tile)
+        block_n = round_up(ceil_div(sweep.filters, config.filter_splits), panel_of(config))
+        others = sweep.groups * ceil_div(sweep.filters, block_n)
+        block_m = cpu.even_block(tiles, config.block_m, config.tile_m, self.device, others)
+        return block_m, block_n, others * ceil_div(tiles, block_m)
+
+    def _weight_cycles(self, config: Config) -> float:
+        """To transform all the weights once."""
+        points = self.points(config)
+        per_vector = 2.5 * points + points / 4 * (1.5 if self.sweep.w_filter == 1 else 1.5 * config.width) + 10
+        return self.sweep.result_channels / config.width * self._depth(config) * per_vector
+
+    def _weight_bytes(self, config: Config) -> int:
+        return 4 * self.points(config) * self.sweep.result_channels * self._depth(config)
+
+    def _packing_seconds(self, config: Config) -> float:
+        computing = cpu.seconds(self.device, self._weight_cycles(config), 8 * self.device.compute_units)
+        return computing + memory_seconds(self.device, self._weight_bytes(config))
+
+    def _seconds(self, config: Config) -> float:
+        sweep, points, depth, panel = self.sweep, self.points(config), self._depth(config), panel_of(config)
+        block_m, block_n, jobs = self._blocks(config)
+        tiles, cache = self.tiles(config.tile), 2 * self.device.block_bytes
+        rows = sweep.groups * round_up(tiles, config.tile_m)
+        spilled = min(4 * points * block_m * (depth + panel) / cache, 2) / 2
+        per_tile = self.products(config) * depth / self.repeats * register_tile.step_cycles(FLOAT32, config)
+        per_tile += points * (10 + config.tile_m * config.tile_vectors)
+        multiplying = rows / config.tile_m * ceil_div(sweep.filters, panel) * per_tile * (1 + 0.08 * spilled)
+
+        # The last few channels and filters go one by one.
+        inputs = depth / config.width + 4 * self.repeats * (sweep.channels % config.width > 0)
+        outputs = ceil_div(sweep.filters, config.width) + (sweep.filters % config.width > 0)
+        transforming = rows * points * ((5 + 3 * spilled) * inputs * ceil_div(sweep.filters, block_n) + 4 * outputs)
+        transforming *= 1 if self.problem.layout.endswith("C") else self.transposing_cost
+        passes, weight_bytes = ceil_div(tiles, block_m), self._weight_bytes(config)
+        if config.pack:
+            # Weights come from the last cache, or from memory, while the products run.
+            streaming = passes * weight_bytes / (10 if weight_bytes < 12e6 else 7.5)
+            multiplying = max(multiplying, streaming) + 0.3 * min(multiplying, streaming)
+        else:
+            transforming += passes * (self._weight_cycles(config) + weight_bytes / 24)
+        return cpu.seconds(self.device, multiplying + transforming, jobs, self._traffic)
+
+
+def _most_tiles(config: Config) -> int:
+    return round_up(config.block_m, config.tile_m)
