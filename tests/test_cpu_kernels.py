@@ -103,6 +103,7 @@ def test_an_instruction_that_the_cpu_only_claims_costs_nothing(fresh, monkeypatc
         ("WinogradFused", True, (*DENSE[:2], {"padding": 1, "dtype": "int64", "w_dtype": "float32"}), {}),
         ("WinogradRows", True, ((1, 16, 4, 6, 37), (20, 16, 2, 3, 3), {"padding": 1, "stride": 2}), {"block_m": 6}),
         ("DirectChannelsLast", True, ((2, 32, 9, 9), (3, 32, 3, 3), {"padding": 1, "bias": True}), {"along_depth": 1}),
+        ("WinogradRows", True, ((1, 256, 13, 33), (16, 256, 3, 3), {"padding": 6, "dilation": 6}), {}),
         ("DirectChannelsLast", True, DENSE, {"block_m": 24, "block_n": 16, "prefetch": 1}),
         ("DirectChannelsFirst", False, DENSE, {"block_m": 32, "block_n": 48, "prefetch": 1}),
         ("DepthwisePlanes", True, DEPTHWISE, {"block_h": 8, "block_w": 8, "tap_block": 3}),

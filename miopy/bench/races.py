@@ -54,12 +54,17 @@ def on_cpu(problem: ConvProblem, handle: Handle) -> Race:
     entrants = [Entrant(OURS, our_call(problem, data.tensors, data.activation, handle))]
     if installed("torch"):
         from miopy.arrays.torch_cpu import as_tensor
-        from miopy.bench import torch_peers
+        from miopy.bench import quantized_peer, torch_peers
 
         # PyTorch's own allocations are aligned, as a real model's would be.
         entrants += torch_peers.entrants(
             problem, {name: as_tensor(array).clone() for name, array in data.tensors.items()}
         )
+        entrants += quantized_peer.entrants(problem, data.tensors)
+    if installed("cv2"):
+        from miopy.bench import opencv_peer
+
+        entrants += opencv_peer.entrants(problem, data.tensors)
     if installed("onnx", "onnxruntime"):
         from miopy.bench import onnx_peer
 

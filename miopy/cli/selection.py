@@ -49,6 +49,7 @@ class Selection:
         None
     )
     dtype: Annotated[str | None, Option(help="The inputs' type, such as float16.", rich_help_panel=_ALL)] = None
+    w_dtype: Annotated[str | None, Option(help="The second input's type, if it differs.", rich_help_panel=_ALL)] = None
     direction: Annotated[
         str | None, Option(help="forward, backward_data or backward_weights.", rich_help_panel=_ALL)
     ] = None
@@ -80,6 +81,7 @@ class Selection:
     def layers(self) -> list[Layer]:
         given = {
             "dtype": self.dtype,
+            "w_dtype": self.w_dtype,
             "direction": self.direction,
             "activation": self.activation,
             "math": self.math,

@@ -14,7 +14,7 @@
 {{ readers("read", source_dtype, arithmetic.source, WIDTH) }}
 {% set mask_type = "long" if size_of(arithmetic.word) == 8 else "int" %}
 typedef {{ mask_type }}{{ WIDTH }} __attribute__((may_alias)) mask_v;
-typedef {{ "long" if launch.wide else "int" }}{{ WIDTH }} index_v;
+typedef long{{ WIDTH }} index_v;
 
 #define STREAMS 16
 #define LANES(array) vload{{ WIDTH }}(0, array)
@@ -26,6 +26,8 @@ typedef struct {
     int pieces;
     // Whether the results all exist, side by side. The `result` of one that does not is -1.
     bool whole;
+    // Whether they are one piece, and no load under any tap leaves its row.
+    bool clear;
 } ALIGNED(64) Lanes;
 
 // Takes the next WIDTH pixels, of which `count` are left.
@@ -38,9 +40,10 @@ INLINE void locate_lanes(Lanes *lanes, Sizes sizes, Position *next, index_t coun
         vstore{{ WIDTH }}(head.w + numbers * STEP_W, 0, lanes->at[2]), vstore{{ WIDTH }}((index_v)(0), 0, lanes->piece_of);
         lanes->piece_start[0] = head.source, lanes->pieces = 1, lanes->whole = true;
         next->w += WIDTH;
+        lanes->clear = is_inside(sizes, head) && is_inside(sizes, pixel_at(sizes, *next));
         return;
     }
-    lanes->pieces = 0, lanes->whole = true, lanes->piece_start[0] = 0;
+    lanes->pieces = 0, lanes->whole = true, lanes->clear = false, lanes->piece_start[0] = 0;
     NO_UNROLL for (int lane = 0; lane < WIDTH; lane++) {
         const Pixel pixel = pixel_at(sizes, *next);
         lanes->source[lane] = pixel.source;
@@ -91,9 +94,13 @@ INLINE mask_v read_words(global const source_t *p, Sizes sizes) {
     return AS_MASK(word);
 }
 
-// Copies `count` channels of one vector under one tap. `inside` masks the lanes that are not in the padding.
-INLINE void stage_vector(mask_v *to, long to_step, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, index_t count,
-                         const index_t *reach, mask_v inside) {
+// Copies `count` channels of one vector under one tap, piece by piece, and masks the lanes in the padding.
+INLINE void stage_at_border(mask_v *to, long to_step, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, index_t count, const index_t *reach) {
+    mask_v inside = -1;
+{% for axis in padded_axes %}
+    const index_v at_{{ axis }} = LANES(lanes->at[{{ "DHW".index(axis) }}]) + reach[{{ "DHW".index(axis) }}];
+    inside &= convert_{{ mask_type }}{{ WIDTH }}(at_{{ axis }} >= (index_v)(0) & at_{{ axis }} < (index_v)(SOURCE_{{ axis }}));
+{% endfor %}
     const index_t first = plane + source_offset(sizes, 0, reach[0], reach[1], reach[2]);
     bool is_safe = {{ "true" if padding_mode == "zeros" else "all(inside)" }};
     NO_UNROLL for (int piece = 0; is_safe && (piece == 0 || piece < lanes->pieces); piece++) {
@@ -102,7 +109,7 @@ INLINE void stage_vector(mask_v *to, long to_step, global const source_t *source
         const mask_v mask = inside & convert_{{ mask_type }}{{ WIDTH }}(LANES(lanes->piece_of) == (index_v)(piece));
         global const source_t *p = source + start;
         if (is_safe && piece == 0)
-            _Pragma("unroll 2") for (long i = 0; i < count / DOT; i++) to[i * to_step] = read_words(p + i * DOT * SOURCE_STRIDE_C, sizes) & mask;
+            NO_UNROLL for (long i = 0; i < count / DOT; i++) to[i * to_step] = read_words(p + i * DOT * SOURCE_STRIDE_C, sizes) & mask;
         else if (is_safe)
             NO_UNROLL for (long i = 0; i < count / DOT; i++) to[i * to_step] |= read_words(p + i * DOT * SOURCE_STRIDE_C, sizes) & mask;
     }
@@ -111,22 +118,24 @@ INLINE void stage_vector(mask_v *to, long to_step, global const source_t *source
 }
 
 INLINE void stage(mask_v *panels, global const source_t *source, Sizes sizes, const Lanes *lanes, int vectors, index_t group) {
-    const index_t taps = TAPS_D * TAPS_H * TAPS_W;
-    NO_UNROLL for (index_t tap = 0; tap < taps; tap++) {
-        const index_t reach[3] = { tap / TAPS_W / TAPS_H * TAP_STEP_D, tap / TAPS_W % TAPS_H * TAP_STEP_H, tap % TAPS_W * TAP_STEP_W };
-        // A few channels at a time: enough to share the work of each vector, few enough for the prefetcher to follow.
-        NO_UNROLL for (index_t first = 0; first < CHANNELS; first += STREAMS)
-            NO_UNROLL for (int v = 0; v < vectors; v++) {
-                mask_v inside = -1;
-{% for axis in padded_axes %}
-                const index_v at_{{ axis }} = LANES(lanes[v].at[{{ "DHW".index(axis) }}]) + reach[{{ "DHW".index(axis) }}];
-                inside &= convert_{{ mask_type }}{{ WIDTH }}(at_{{ axis }} >= (index_v)(0) & at_{{ axis }} < (index_v)(SOURCE_{{ axis }}));
-{% endfor %}
-                const index_t row = TAPS_FIRST ? (tap * CHANNELS + first) / DOT : first * taps + tap;
-                stage_vector(panels + (v / TILE_VECTORS * PATCH_WORDS + row) * TILE_VECTORS + v % TILE_VECTORS, (TAPS_FIRST ? 1 : taps) * TILE_VECTORS,
-                             source, sizes, lanes + v, (group * CHANNELS + first) * SOURCE_STRIDE_C, min((index_t)STREAMS, CHANNELS - first), reach, inside);
-            }
-    }
+    const index_t taps = TAPS_D * TAPS_H * TAPS_W, to_step = (TAPS_FIRST ? 1 : taps) * TILE_VECTORS;
+    // A few channels at a time: enough to share the work of each vector, few enough for the prefetcher to follow.
+    NO_UNROLL for (index_t first = 0; first < CHANNELS; first += STREAMS)
+        NO_UNROLL for (int v = 0; v < vectors; v++) {
+            const index_t plane = (group * CHANNELS + first) * SOURCE_STRIDE_C, count = min((index_t)STREAMS, CHANNELS - first);
+            mask_v *to = panels + (v / TILE_VECTORS * PATCH_WORDS + (TAPS_FIRST ? first / DOT : first * taps)) * TILE_VECTORS + v % TILE_VECTORS;
+            NO_UNROLL for (index_t tap_d = 0; tap_d < TAPS_D; tap_d++)
+                NO_UNROLL for (index_t tap_h = 0; tap_h < TAPS_H; tap_h++)
+                    NO_UNROLL for (index_t tap_w = 0; tap_w < TAPS_W; tap_w++, to += (TAPS_FIRST ? CHANNELS / DOT : 1) * TILE_VECTORS) {
+                        const index_t reach[3] = { tap_d * TAP_STEP_D, tap_h * TAP_STEP_H, tap_w * TAP_STEP_W };
+                        if (lanes[v].clear) {
+                            global const source_t *p = source + plane + lanes[v].piece_start[0] + source_offset(sizes, 0, reach[0], reach[1], reach[2]);
+                            _Pragma("unroll 4") for (long i = 0; i < count / DOT; i++) to[i * to_step] = read_words(p + i * DOT * SOURCE_STRIDE_C, sizes);
+                        } else {
+                            stage_at_border(to, to_step, source, sizes, lanes + v, plane, count, reach);
+                        }
+                    }
+        }
 }
 
 INLINE void store_tile(Result result, Sizes sizes, const Lanes *lanes, index_t channel, index_t filters, sum_v sums[TILE_M][TILE_VECTORS]) {

@@ -82,7 +82,7 @@ INLINE void multiply_at_border(sum_v sums[TILE_M][TILE_VECTORS], global const so
                 const index_t w = wrap(pixels[m].w + tap_w * TAP_STEP_W, SOURCE_W);
                 rows[m] = (global const any_word_t *)(in_source(sizes, d, h, w) ? source + source_offset(sizes, pixels[m].n, d, h, w) : zeros);
             }
-            accumulate_compactly(sums, rows, panel, CHANNELS / DOT);
+            NO_UNROLL for (long k = 0; k < CHANNELS / DOT; k++) accumulate_word(sums, rows, panel, k);
             panel += CHANNELS / DOT * PANEL;
         }
 }

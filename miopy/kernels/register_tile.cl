@@ -27,17 +27,21 @@ typedef word_t __attribute__((may_alias, aligned({{ size_of(arithmetic.source) }
 
 #define FOR_EACH_SUM(m, v) UNROLL for (int m = 0; m < TILE_M; m++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
-{% for name, pragma in (("accumulate", '_Pragma("unroll 4")'), ("accumulate_compactly", "NO_UNROLL")) %}
-INLINE void {{ name }}(sum_v sums[TILE_M][TILE_VECTORS], {{ row_space }} const any_word_t *rows[TILE_M], {{ panel_space }} const word_t *panel, long words) {
-    {{ pragma }} for (long k = 0; k < words; k++) {
-        word_v vectors[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = {{ "panel[k * PANEL + v]" if arithmetic.lanes > 1 else "vload%d(v, panel + k * PANEL)" % WIDTH }};
-        UNROLL for (int m = 0; m < TILE_M; m++) {
-            const word_v word = rows[m][k * {{ row_step }}];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-                sums[m][v] = multiply_add({{ "word, vectors[v]" if source_in_rows != arithmetic.weights_first else "vectors[v], word" }}, sums[m][v]);
-        }
+{% set parameters = "sum_v sums[TILE_M][TILE_VECTORS], %s const any_word_t *rows[TILE_M], %s const word_t *panel" % (row_space, panel_space) %}
+INLINE void accumulate_word({{ parameters }}, long k) {
+    word_v vectors[TILE_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = {{ "panel[k * PANEL + v]" if arithmetic.lanes > 1 else "vload%d(v, panel + k * PANEL)" % WIDTH }};
+    UNROLL for (int m = 0; m < TILE_M; m++) {
+        const word_v word = rows[m][k * {{ row_step }}];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            sums[m][v] = multiply_add({{ "word, vectors[v]" if source_in_rows != arithmetic.weights_first else "vectors[v], word" }}, sums[m][v]);
     }
 }
-{% endfor %}
+
+// Unrolled by hand: given leave, Intel's compiler unrolls a short loop whole, and then spills its invariant loads.
+INLINE void accumulate({{ parameters }}, long words) {
+    NO_UNROLL for (long k = 0; k < (words & -4); k += 4)
+        UNROLL for (int i = 0; i < 4; i++) accumulate_word(sums, rows, panel, k + i);
+    NO_UNROLL for (long k = words & -4; k < words; k++) accumulate_word(sums, rows, panel, k);
+}
 {% endmacro %}

@@ -18,7 +18,7 @@ from miopy.solvers.steps.sweep import Sweep, sweep_of, why_not_a_sweep
 from miopy.solvers.steps.view import gemm_view, weight_matrix
 
 # What the kernel keeps of each pixel beside its patch.
-_PIXEL_BYTES = 64
+_PIXEL_BYTES = 80
 
 
 class DirectChannelsFirst(Solver):

@@ -84,7 +84,6 @@ class WinogradGradient(Solver):
             constants=register_tile.tile_constants(config) | constants,
             sizes=sweep.sizes() | sizes,
             context=sweep.context(problem) | context | {"epilogue": epilogue},
-            wide=sweep.wide,
             seconds=gradient.product_seconds(config),
         )
         plan = Plan((launch,), {SCRATCH: 4 * scratch * items})

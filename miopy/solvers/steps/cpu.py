@@ -76,6 +76,7 @@ def sweep_launch(
         constants=constants,
         sizes={**sweep.sizes(), "SOURCE_ELEMENTS": problem.elements_of(source), **sizes},
         context={**sweep.context(problem), "epilogue": epilogue, **context},
-        wide=sweep.wide,
+        # Always: LLVM 15 has been seen to widen a 32-bit offset that starts in the padding as if it were unsigned.
+        wide=True,
         seconds=seconds,
     )

@@ -1,7 +1,7 @@
 """Winograd's algorithm for CPUs in one kernel (kernels/winograd_fused.cl), for tiles of any form."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -10,7 +10,6 @@ from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
-from miopy.solvers.steps.geometry import WIDE_ELEMENTS
 from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up, traffic_seconds
 from miopy.solvers.steps.register_tile import panel_of
 from miopy.solvers.steps.sweep import Sweep, sweep_of
@@ -137,7 +136,6 @@ class Jobs(ABC):
             context=self.context | {"arithmetic": FLOAT32},
             seconds=self._seconds(config),
         )
-        launch = replace(launch, wide=launch.wide or max(scratch, panel_floats) >= WIDE_ELEMENTS)
         plan = Plan((launch,), {SCRATCH: 4 * scratch * items})
         if not config.pack:
             return plan
