@@ -39,6 +39,8 @@ def network(name: str, x: Tensor) -> nn.Module:
             module.momentum = 1.0
             # Without a shift, a deep random network would amplify every rounding beyond what a check can allow.
             nn.init.uniform_(module.bias, 1, 2)
+        elif isinstance(module, nn.Dropout):
+            module.p = 0.0  # Its mask differs between types, so results could not be compared.
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True):
         model(x[:8])
     return model
@@ -108,17 +110,12 @@ def row(name: str, task: str, memory_format: str, options: argparse.Namespace) -
     model = network(name, x).to(memory_format=FORMATS[memory_format])
     x = x.contiguous(memory_format=FORMATS[memory_format])
     make = {"inference": inference, "training": training}[task]
-
-    def first_result(step: Step) -> Tensor:
-        torch.manual_seed(1)  # For dropout.
-        return step().clone()
-
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = first_result(make(copy.deepcopy(model), x, torch.float32))
+        exact = make(copy.deepcopy(model), x, torch.float32)()
     steps = [make(copy.deepcopy(model), x, dtype), make(miopy.torch.convert(model), x, dtype)]
-    theirs, ours = errors([first_result(step) for step in steps], exact)
+    theirs, ours = errors([step() for step in steps], exact)
     # For TF32, miopy's kernels cut the last bits off where cuDNN's round them.
-    margin = 6 if on_cuda and dtype == torch.float32 else 3
+    margin = 4 if on_cuda and dtype == torch.float32 else 3
     allowed = max(min(margin * theirs, theirs + 0.2), 1e-4 if task == "inference" else 2e-2)
     for step in steps * (WARM_UP_CALLS - 1):
         step()

@@ -148,6 +148,12 @@ def batch_statistics(self, x):
     return F.batch_norm(self.conv(x), self.norm.running_mean, self.norm.running_var, training=True)
 
 
+def counting_in_place(self, x):
+    first = second = x.size(0)
+    second += 1
+    return self.norm(self.conv(x)) * first - second
+
+
 def branching_on_values(self, x):
     y = self.norm(self.conv(x))
     return y if y.sum() > 0 else -y
@@ -169,6 +175,7 @@ def in_a_context(self, x):
         (projected, set()),
         (one_layer_two_norms, set()),
         (functional_norm, set()),
+        (counting_in_place, set()),
         (read_twice, {"batch_norm"}),
         (changed_in_place_and_read_again, {"relu"}),
         (input_changed_before_the_addition, {"add", "relu"}),
@@ -242,6 +249,32 @@ def test_a_hook_added_later_sees_true_values(name):
     assert seen[0]
     assert_close(*seen)
     assert passes_of(ours) == set()
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = None
+
+    def forward(self, x):
+        self.mean = float(x.mean())
+        return x
+
+
+def test_attributes_that_are_set_during_the_call_are_read_afterwards():
+    def from_a_child(self, x):
+        return self.norm(self.conv(self.relu(x))), self.relu.mean
+
+    def from_a_hook(self, x):
+        return self.norm(self.conv(self.relu(x))), self.flag
+
+    ours, theirs = block_of(from_a_child)
+    ours.relu, theirs.relu = Remembering(), Remembering()
+    assert_keeps_inferring_alike(ours, theirs)
+    ours, theirs = block_of(from_a_hook)
+    for model in (ours, theirs):
+        model.relu.register_forward_hook(lambda _, inputs, y, model=model: setattr(model, "flag", float(y.sum())))
+    assert_keeps_inferring_alike(ours, theirs)
 
 
 def test_children_of_an_untraceable_model_are_fused():

@@ -109,6 +109,8 @@ class _Rewriter:
         slots, eps = tuple(map(self._slot, tensors)), given.get("eps", 1e-5)
         if given.get("training", False) is not False or not (slots[0] and slots[1]) or not isinstance(eps, float):
             return
+        if isinstance(given.get("momentum"), fx.Node):
+            return
         if all(slot or tensor is None for slot, tensor in zip(slots, tensors, strict=True)):
             step.epilogue = replace(step.epilogue, norm=slots, eps=eps)
             self._take(node, reader)

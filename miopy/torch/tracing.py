@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
-from miopy.torch.layers import Layer
+from miopy.torch.layers import REPLACEMENTS, Layer
 from miopy.torch.packing import Slot
 
 _ABSENT = object()
@@ -65,6 +65,8 @@ class Trace(fx.proxy.GraphAppendingTracer):
     def __init__(self, module: nn.Module, inputs: int) -> None:
         super().__init__(fx.Graph())
         self.conditions, self._root = Conditions(), module
+        # The modules whose `forward` is running, and those that an ordinary call may have changed in mid-run.
+        self._running, self._exposed = [id(module)], set[int]()
         self.held: dict[fx.Node, Any] = {}
         self.slots: dict[fx.Node, Slot] = {}
         values = [self.create_proxy("placeholder", f"input{place}", (), {}) for place in range(inputs)]
@@ -113,7 +115,11 @@ class Trace(fx.proxy.GraphAppendingTracer):
         for kind in (None, "_parameters", "_buffers", "_modules"):
             if name in (attributes[kind] if kind else attributes):
                 mapping = self.read(attributes, kind) if kind else attributes
-                return self._tensor(mapping, name) if isinstance(mapping[name], Tensor) else self.follow(mapping, name)
+                if isinstance(mapping[name], Tensor):
+                    return self._tensor(mapping, name)
+                if kind is None and name != "training" and id(module) in self._exposed:
+                    raise UntraceableError(f"{name} may be set by an earlier call")
+                return self.follow(mapping, name)
         raise UntraceableError(name)
 
     def stand_in(self, value: Any) -> Any:
@@ -133,7 +139,10 @@ class Trace(fx.proxy.GraphAppendingTracer):
         if not all(isinstance(each, fx.Proxy) or _is_constant(each) for each in (*args, *kwargs.values())):
             raise UntraceableError("a child could change a list that it is given")
         is_plain, last = self._is_plain(module), next(iter(reversed(self.graph.nodes)))
-        if is_plain and not isinstance(module, Layer) and type(module) is not nn.Linear:
+        if is_plain and type(module) in (nn.Linear, *REPLACEMENTS.values()):
+            return self._call(module, args, kwargs, is_plain)
+        if is_plain and not isinstance(module, Layer):
+            self._running.append(id(module))
             try:
                 if type(module).forward is nn.BatchNorm2d.forward:
                     return self._batch_norm(module, *args, **kwargs)
@@ -141,6 +150,12 @@ class Trace(fx.proxy.GraphAppendingTracer):
             except Exception:
                 while (node := next(iter(reversed(self.graph.nodes)))) is not last:
                     self.graph.erase_node(node)
+            finally:
+                self._running.pop()
+        # Its code can set its own attributes, and a hook in it those of the modules around it.
+        self._exposed.update(map(id, module.modules()))
+        if not all(map(self._is_plain, module.modules())):
+            self._exposed.update(self._running)
         return self._call(module, args, kwargs, is_plain)
 
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_plain: bool) -> fx.Proxy:
@@ -205,7 +220,12 @@ class _Value(fx.Proxy):
 
 
 def _in_place(function: Callable[..., Any]) -> Callable[[_Value, Any], fx.Proxy]:
-    return lambda value, other: value.tracer.create_proxy("call_function", function, (value, other), {})
+    # Wrapped, since torch.fx would write the operator itself as `x += y`, which rebinds x if it is a number.
+    def apply(first: Any, second: Any) -> Any:
+        return function(first, second)
+
+    apply.__name__ = function.__name__
+    return lambda value, other: value.tracer.create_proxy("call_function", apply, (value, other), {})
 
 
 # torch.fx would record `x += y` as `x = x + y`, which other names for x would not see.
