@@ -38,10 +38,15 @@ INLINE void accumulate_word({{ parameters }}, long k) {
     }
 }
 
-// Unrolled by hand: given leave, Intel's compiler unrolls a short loop whole, and then spills its invariant loads.
+// Given a count that four does not divide, a compiler may unroll the loop whole and then spill its invariant loads.
 INLINE void accumulate({{ parameters }}, long words) {
+{% if device.driver_family == "PoCL" %}
+    // Its LLVM spills sums if a short loop is unrolled by hand.
+    _Pragma("unroll 4") for (long k = 0; k < (words & -4); k++) accumulate_word(sums, rows, panel, k);
+{% else %}
     NO_UNROLL for (long k = 0; k < (words & -4); k += 4)
         UNROLL for (int i = 0; i < 4; i++) accumulate_word(sums, rows, panel, k + i);
+{% endif %}
     NO_UNROLL for (long k = words & -4; k < words; k++) accumulate_word(sums, rows, panel, k);
 }
 {% endmacro %}

@@ -6,29 +6,24 @@ from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Launch
 from miopy.solvers.space import Config, Space, at_most, covering
+from miopy.solvers.steps import cpu
 from miopy.solvers.steps.epilogue import Epilogue
-from miopy.solvers.steps.grid import ceil_div, evened, round_up
+from miopy.solvers.steps.grid import ceil_div, evened, memory_bytes, round_up
 from miopy.solvers.steps.matrix import Axis, Matrix
 from miopy.solvers.steps.view import GemmView
 
 _BLOCKS = (24, 48, 96, 192, 384, 768)
 _DEPTH_BLOCKS = (64, 128, 256, 384, 512)
-# What a work-item keeps on its thread's stack.
-_MOST_PRIVATE_BYTES = 1 << 20
-
-
-def _native_width(view: GemmView, device: Device) -> int:
-    return max(device.vector_width * 4 // dtypes.size_of(view.accumulator), 2)
 
 
 def space(view: GemmView, device: Device) -> Space:
-    native, size = _native_width(view, device), dtypes.size_of(view.accumulator)
+    native, size = cpu.native_width(device, view.accumulator), dtypes.size_of(view.accumulator)
 
     def allows(config: Config) -> bool:
         registers = (config.tile_m + 1) * config.tile_vectors + 1
         block_m, block_n, block_k = _blocking(view, device, config)
         private = (block_m + 16) * (block_k + 16) + block_m * block_n + block_k * _panel(config)
-        return registers <= device.vector_registers and private * size <= _MOST_PRIVATE_BYTES
+        return registers <= device.vector_registers and private * size <= cpu.MOST_PRIVATE_BYTES
 
     choices = {
         "width": sorted({max(native // 2, 2), native}),
@@ -133,10 +128,10 @@ def seconds(view: GemmView, device: Device, config: Config) -> float:
     )
     storing = (4 / config.width if view.out.inner.fastest.stride == 1 else 3) * config.splits
     cycles = view.groups * view.phases * (per_depth * view.mean_depth + rows * columns * storing)
-    items = blocks(view, device, config) * config.splits
-    balance = (round_up(items, device.compute_units) + 0.25 * device.compute_units) / items
-    cycles_per_second = device.nominal_flops / (4 * device.vector_width)
-    return device.launch_seconds + (cycles + 500 * items) * balance / cycles_per_second
+    # Staging and storing wait for memory, with little else going on.
+    moved = 4 * sum(matrix.elements for matrix in (view.a, view.b, view.out))
+    waiting = 0.7 * memory_bytes(moved) / device.nominal_bandwidth
+    return cpu.seconds(device, cycles, blocks(view, device, config) * config.splits) + waiting
 
 
 def launch(view: GemmView, device: Device, config: Config, epilogue: Epilogue) -> Launch:
