@@ -170,6 +170,13 @@ KERNEL void gemm_vector(global const a_t *restrict a, global const b_t *restrict
                 for (int i = 0; i < PANEL; i++) set_lane(&runs[i / WIDTH], i % WIDTH, c_inner(sizes, min(column + i, COLUMNS - 1)));
             for (int m = 0; m < rows; m += TILE_M) {
                 sum_v *tile = totals + (ONE_DEPTH_BLOCK ? 0 : n / WIDTH * BLOCK_M + m * TILE_VECTORS);
+{% if view.pixels_are_depth and view.channels_last %}
+                // Asks for a share of the next panel, whose rows lie too far apart for the CPU to foresee.
+                const index_t coming = n + PANEL < columns ? b_outer(sizes, block.group, column + PANEL).offset
+                    : b_outer(sizes, block.group, block.column).offset + b_inner(sizes, depth + BLOCK_K).offset - b_cells[0].offset;
+                for (int k = m * count / rows; k < (m + TILE_M) * count / rows; k++)
+                    UNROLL for (int i = 0; i <= PANEL; i += LINE(b)) PREFETCH(b + coming + b_cells[k].offset + min(i, PANEL - 1));
+{% endif %}
                 multiply_tile(tile, ONE_DEPTH_BLOCK || depth == block.depth_begin, a_block + A_AT(m, 0), panel, count);
                 if (is_last) store_tile(result, sizes, block, block.row + m, column, row_cells + m, runs, tile);
             }

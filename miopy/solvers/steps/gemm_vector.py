@@ -39,6 +39,8 @@ def space(view: GemmView, device: Device) -> Space:
 def shortlist(view: GemmView, device: Device) -> list[Config]:
     choices = space(view, device).choices
     tiles = ((6, 2), (4, 3), (12, 1)) if device.vector_registers == 16 else ((6, 4), (8, 3), (12, 2), (12, 1))
+    # A panel takes half of the first-level cache, or a quarter where the next one is fetched beside it.
+    panel_floats = 2048 if view.pixels_are_depth else 4096
     return [
         Config(
             width=choices["width"][-1],
@@ -46,8 +48,7 @@ def shortlist(view: GemmView, device: Device) -> list[Config]:
             tile_vectors=tile_vectors,
             block_m=block_m,
             block_n=block_n,
-            # A panel takes half of the first-level cache.
-            block_k=at_most(choices["block_k"], max(4096 / (tile_vectors * choices["width"][-1]), 128)),
+            block_k=at_most(choices["block_k"], max(panel_floats / (tile_vectors * choices["width"][-1]), 128)),
         )
         for tile_m, tile_vectors in tiles
         if tile_vectors in choices["tile_vectors"]

@@ -98,4 +98,4 @@ def step_cycles(arithmetic: Arithmetic, config: Config) -> float:
     """One word of depth: two multiply-adds and two loads a cycle, and no faster than one sum's latency."""
     sums, loads = config.tile_m * config.tile_vectors, config.tile_m + config.tile_vectors
     slowness = 1 if arithmetic.instruction or arithmetic.accumulator in dtypes.FLOATS else 2
-    return slowness * max(sums / 2, loads / 2, 4.4) + 0.03 * loads
+    return slowness * max(sums / 2, loads / 2, 4.8) + 0.03 * loads
