@@ -111,7 +111,7 @@ def test_deep_pipelines_of_whole_vectors(as_hopper, name, direction):
 @pytest.mark.parametrize("slot_taps", [1, 3])
 def test_tma_walks_over_several_tiles(as_hopper, slot_taps):
     problem = make_problem(
-        (5, 64, 23, 19), (96, 64, 2, 3), True, padding=2, dilation=(1, 2), dtype="float16", bias=True
+        (5, 64, 23, 19), (96, 64, 2, 3), True, padding=2, dilation=(1, 2), dtype="float16", bias=True, residual=True
     )
     solver = registry.solvers()["ImplicitGemmTma"]
     if reason := registry.refusal(solver, problem, as_hopper.device):

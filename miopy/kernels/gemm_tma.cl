@@ -9,9 +9,11 @@
 //
 // Needs 16-bit channels-last data with a multiple of 64 channels, zeros for padding, and weights as rows of
 // (taps, channels) for a multiple of 32 filters. `maps` is 256 bytes of scratch for each work-group.
+{% from "elements.cl" import reader with context %}
 {% from "epilogue.cl" import finisher, result_type with context %}
 {{ result_type(epilogue) }}
-{{ finisher("finish_vector", after_bias, STORE_WIDTH, true, true) }}
+{{ finisher("finish_vector", after_sums, STORE_WIDTH, true, true) }}
+{{ reader("read_residual", epilogue.residual_dtype, "float32", STORE_WIDTH, true) if epilogue.residual else "" }}
 {% include "warp.cl" %}
 {% include "tma.cl" %}
 
@@ -61,26 +63,40 @@ INLINE void load_step(Ring ring, TensorMap pixels, TensorMap weights, Sizes size
 
 INLINE uint warp_row(int m) { return (m * WARPS_M + (uint)get_local_id(0) / 32) * 16; }
 
-// The sums start from the bias: read here, all its loads overlap, where between the stores each would be waited for.
+// Where this lane's m-th row starts in the result, and whether it exists.
+INLINE bool locate_row(index_t *offset, Sizes sizes, Tile tile, int m) {
+    uindex_t row = warp_row(m / 2) + m % 2 * 8 + (uint)get_local_id(0) % 32 / 4;
+    const index_t w = tile.w + peel(&row, BOX_W), h = tile.h + peel(&row, BOX_H), d = tile.d + peel(&row, BOX_D), n = tile.n + row;
+    *offset = n * RESULT_STRIDE_N + d * RESULT_STRIDE_D + h * RESULT_STRIDE_H + w * RESULT_STRIDE_W;
+    return row < BOX_N && n < BATCH && d < RESULT_D && h < RESULT_H && w < RESULT_W;
+}
+
+// The sums start from the bias and the residual: read here, all their loads overlap, where between the stores each
+// would be waited for.
 INLINE void start_sums(sum_t sums[WARP_M][TILE_N / 2], Result result, Sizes sizes, Tile tile) {
     WARP_UNROLL for (int block = 0; block < TILE_N / 8; block += STORE_WIDTH / 2) {
         union { float{{ STORE_WIDTH }} all; float each[STORE_WIDTH]; } first = { (float{{ STORE_WIDTH }})(0) };
-{% if epilogue.bias %}
         const index_t filter = min(tile.filter + block * 8 + (index_t)get_local_id(0) % 4 * STORE_WIDTH, FILTERS - STORE_WIDTH);
+{% if epilogue.bias %}
         first.all = *(global const float{{ STORE_WIDTH }} *)(result.bias + filter);
 {% endif %}
-        WARP_UNROLL for (int m = 0; m < WARP_M * 2; m++)
-            WARP_UNROLL for (int i = 0; i < STORE_WIDTH; i++) sums[m / 2][(block + i / 2) * 4 + m % 2 * 2 + i % 2] = first.each[i];
+        WARP_UNROLL for (int m = 0; m < WARP_M * 2; m++) {
+            union { float{{ STORE_WIDTH }} all; float each[STORE_WIDTH]; } start = { first.all };
+{% if epilogue.residual %}
+            index_t offset;
+            const bool exists = locate_row(&offset, sizes, tile, m) && (FILTERS % TILE_N == 0 || tile.filter + block * 8 < FILTERS);
+            start.all += read_residual_if(result.residual + offset + filter, exists);
+{% endif %}
+            WARP_UNROLL for (int i = 0; i < STORE_WIDTH; i++) sums[m / 2][(block + i / 2) * 4 + m % 2 * 2 + i % 2] = start.each[i];
+        }
     }
 }
 
 INLINE void store(Result result, Sizes sizes, Tile tile, sum_t sums[WARP_M][TILE_N / 2]) {
     const uint lane = get_local_id(0) % 32;
     WARP_UNROLL for (int m = 0; m < WARP_M * 2; m++) {
-        uindex_t row = warp_row(m / 2) + m % 2 * 8 + lane / 4;
-        const index_t w = tile.w + peel(&row, BOX_W), h = tile.h + peel(&row, BOX_H), d = tile.d + peel(&row, BOX_D), n = tile.n + row;
-        if (row >= BOX_N || n >= BATCH || d >= RESULT_D || h >= RESULT_H || w >= RESULT_W) continue;
-        const index_t offset = n * RESULT_STRIDE_N + d * RESULT_STRIDE_D + h * RESULT_STRIDE_H + w * RESULT_STRIDE_W;
+        index_t offset;
+        if (!locate_row(&offset, sizes, tile, m)) continue;
         WARP_UNROLL for (int block = 0; block < TILE_N / 8; block += STORE_WIDTH / 2) {
             const index_t filter = tile.filter + block * 8 + lane % 4 * STORE_WIDTH;
             const sum_t *first = sums[m / 2] + block * 4 + m % 2 * 2;

@@ -92,7 +92,7 @@ class ImplicitGemmTma(Solver):
         sizes = {name: size for name, size in sweep.sizes().items() if name not in constants}
         context = {
             "epilogue": epilogue,
-            "after_bias": replace(epilogue, bias=False),
+            "after_sums": replace(epilogue, bias=False, residual=None),
             "group_columns": config.tile_n,
             "group_transposed": (0, 0),
         }
