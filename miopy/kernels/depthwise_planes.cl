@@ -19,7 +19,7 @@
 #define PITCH (((BLOCK_W - 1) * WINDOW_STEP + (MOST_TAPS_W - 1) * WINDOW_TAP_STEP + 4) | 1)
 #define SUMS_PITCH ((BLOCK_W + 3) | 1)
 
-RARELY void copy_each(sum_v *to, global const source_t *row, Sizes sizes, index_t left, int begin, int end, index_t channels) {
+OUT_OF_LINE void copy_each(sum_v *to, global const source_t *row, Sizes sizes, index_t left, int begin, int end, index_t channels) {
     NO_UNROLL for (int i = begin; i < end; i++) to[i] = read_some(row + wrap(left + i, SOURCE_W) * SOURCE_STRIDE_W, SOURCE_STRIDE_C, channels);
 }
 
@@ -56,9 +56,8 @@ INLINE void add_row(sum_v sums[ITEM_W], const sum_v *cells, const sum_v *weights
 {% endif %}
 }
 
-KERNEL void depthwise_planes(global const source_t *restrict source, global const sum_t *restrict w, RESULT_PARAMETERS, Sizes sizes) {
-    const Result result = RESULT;
-    uindex_t id = get_group_id(0);
+OUT_OF_LINE void compute_item(global const source_t *restrict source, global const sum_t *restrict w, Result result, long item, Sizes sizes) {
+    uindex_t id = item;
     const index_t first_w = peel(&id, CEIL_DIV(COUNT_W, BLOCK_W)) * BLOCK_W, first_h = peel(&id, CEIL_DIV(COUNT_H, BLOCK_H)) * BLOCK_H;
     const index_t channel = peel(&id, CEIL_DIV(GROUPS, WIDTH)) * WIDTH, channels = GROUPS - channel;
     const Pixel corner = pixel_at(sizes, (Position){ id, 0, first_h, first_w });
@@ -106,4 +105,9 @@ KERNEL void depthwise_planes(global const source_t *restrict source, global cons
         }
 {% endif %}
     }
+}
+
+KERNEL void depthwise_planes(global const source_t *restrict source, global const sum_t *restrict w, RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    compute_item(source, w, result, get_group_id(0), sizes);
 }

@@ -76,7 +76,7 @@ INLINE word_v read_spaced(global const source_t *p) {
 }
 
 // The slow way, for a load that would leave the tensor, or padding that is not zeros.
-RARELY void stage_each(word_t *to, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, const index_t *reach) {
+OUT_OF_LINE void stage_each(word_t *to, global const source_t *source, Sizes sizes, const Lanes *lanes, index_t plane, const index_t *reach) {
     NO_UNROLL for (int lane = 0; lane < WIDTH; lane++) {
         const index_t at[3] = { lanes->at[0][lane], lanes->at[1][lane], lanes->at[2][lane] };
         const index_t d = wrap(at[0] + reach[0], SOURCE_D), h = wrap(at[1] + reach[1], SOURCE_H), w = wrap(at[2] + reach[2], SOURCE_W);
@@ -160,9 +160,19 @@ INLINE void store_tile(Result result, Sizes sizes, const Lanes *lanes, index_t c
         }
 }
 
-KERNEL void direct_channels_first(global const source_t *restrict source, global const any_word_t *restrict weights, RESULT_PARAMETERS, Sizes sizes) {
-    const Result result = RESULT;
-    uindex_t id = get_group_id(0);
+// Apart from the staging, whose vectors would otherwise push sums out of the registers.
+OUT_OF_LINE void compute_tile(Result result, Sizes sizes, global const any_word_t *restrict weights, const word_t *restrict panel, const Lanes *lanes, index_t channel, index_t filters) {
+    // Past the end, the last filter is computed again and not stored.
+    global const any_word_t *rows[TILE_M];
+    UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = weights + min((index_t)m, filters - 1) * PATCH_WORDS;
+    sum_v sums[TILE_M][TILE_VECTORS];
+    FOR_EACH_SUM(m, v) sums[m][v] = 0;
+    accumulate(sums, rows, panel, TAPS_D * TAPS_H * TAPS_W * CHANNELS / DOT);
+    store_tile(result, sizes, lanes, channel, filters, sums);
+}
+
+OUT_OF_LINE void compute_item(global const source_t *restrict source, global const any_word_t *restrict weights, Result result, long item, Sizes sizes) {
+    uindex_t id = item;
     sizes.phase = peel(&id, PHASES);
     const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_M)) * BLOCK_M;
     const index_t first_pixel = peel(&id, CEIL_DIV(PIXELS, BLOCK_N)) * BLOCK_N, group = id;
@@ -176,12 +186,7 @@ KERNEL void direct_channels_first(global const source_t *restrict source, global
     stage(panels, source, sizes, lanes, vectors, group);
 
     NO_UNROLL for (index_t filter = first_filter; filter < min(first_filter + BLOCK_M, FILTERS); filter += TILE_M) {
-        // Past the end, the last filter is computed again and not stored.
-        global const any_word_t *rows[TILE_M];
-        UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = weights + min(filter + m, FILTERS - 1) * PATCH_WORDS;
         NO_UNROLL for (int v = 0; v < vectors; v += TILE_VECTORS) {
-            sum_v sums[TILE_M][TILE_VECTORS];
-            FOR_EACH_SUM(m, i) sums[m][i] = 0;
 {% if PREFETCHES %}
             // Asks for the results of the next rows, and for a share of the source that comes next.
             FOR_EACH_SUM(m, i) if (i * WIDTH % LINE(result.out) == 0) PREFETCH(result.out + lanes[v + i].result[0] + (group * FILTERS + filter + TILE_M + m) * RESULT_STRIDE_C);
@@ -189,8 +194,12 @@ KERNEL void direct_channels_first(global const source_t *restrict source, global
             for (index_t c = from; c < min(from + share, CHANNELS); c++)
                 UNROLL for (int i = 0; i < PANEL * min(LANE_STEP, 2); i += LINE(source)) PREFETCH(source + (group * CHANNELS + c) * SOURCE_STRIDE_C + lanes[v].source[0] + BLOCK_N * LANE_STEP + i);
 {% endif %}
-            accumulate(sums, rows, (const word_t *)(panels + v * PATCH_WORDS), TAPS_D * TAPS_H * TAPS_W * CHANNELS / DOT);
-            store_tile(result, sizes, lanes + v, group * FILTERS + filter, FILTERS - filter, sums);
+            compute_tile(result, sizes, weights + filter * PATCH_WORDS, (const word_t *)(panels + v * PATCH_WORDS), lanes + v, group * FILTERS + filter, FILTERS - filter);
         }
     }
+}
+
+KERNEL void direct_channels_first(global const source_t *restrict source, global const any_word_t *restrict weights, RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    compute_item(source, weights, result, get_group_id(0), sizes);
 }

@@ -117,10 +117,8 @@ INLINE void store_tile(Result result, Sizes sizes, const Pixel *pixels, index_t 
 {% endif %}
 }
 
-KERNEL void direct_channels_last(global const source_t *restrict source, global const word_t *restrict packed,
-                                 {{ "global const source_t *restrict zeros, " if PADDED else "" }}RESULT_PARAMETERS, Sizes sizes) {
-    const Result result = RESULT;
-    uindex_t id = get_group_id(0);
+OUT_OF_LINE void compute_item(global const source_t *restrict source, global const word_t *restrict packed, {{ "global const source_t *restrict zeros, " if PADDED else "" }}Result result, long item, Sizes sizes) {
+    uindex_t id = item;
     // Phases differ in their work, and a runtime gives each core a run of neighbours.
     sizes.phase = peel(&id, PHASES);
     const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_N)) * BLOCK_N, group = peel(&id, GROUPS);
@@ -168,4 +166,9 @@ KERNEL void direct_channels_last(global const source_t *restrict source, global 
             store_tile(result, sizes, pixels, group * FILTERS + filter, FILTERS - filter, sums);
         }
     }
+}
+
+KERNEL void direct_channels_last(global const source_t *restrict source, global const word_t *restrict packed, {{ "global const source_t *restrict zeros, " if PADDED else "" }}RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    compute_item(source, packed, {{ "zeros, " if PADDED else "" }}result, get_group_id(0), sizes);
 }

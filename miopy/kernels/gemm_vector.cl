@@ -135,9 +135,8 @@ INLINE void store_tile(Result result, Sizes sizes, Block block, index_t row, ind
         }
 }
 
-KERNEL void gemm_vector(global const a_t *restrict a, global const b_t *restrict b, RESULT_PARAMETERS, Sizes sizes) {
-    const Result result = RESULT;
-    const Block block = locate_block(&sizes, get_group_id(0), BLOCK_M, BLOCK_N, WIDTH);
+OUT_OF_LINE void compute_item(global const a_t *restrict a, global const b_t *restrict b, Result result, long item, Sizes sizes) {
+    const Block block = locate_block(&sizes, item, BLOCK_M, BLOCK_N, WIDTH);
     const int rows = CEIL_DIV(min((index_t)BLOCK_M, ROWS - block.row), TILE_M) * TILE_M;
     const int columns = min((index_t)BLOCK_N, COLUMNS - block.column);
 
@@ -183,4 +182,9 @@ KERNEL void gemm_vector(global const a_t *restrict a, global const b_t *restrict
         }
         depth += BLOCK_K;
     } while (depth < block.depth_end);
+}
+
+KERNEL void gemm_vector(global const a_t *restrict a, global const b_t *restrict b, RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    compute_item(a, b, result, get_group_id(0), sizes);
 }

@@ -82,9 +82,8 @@ INLINE void store_tile(Result result, Sizes sizes, index_t first, index_t channe
         NO_UNROLL for (int at = 0; at < min(columns, RUN); at += WIDTH) finish_vector_some(result, first + i * RESULT_STRIDE_H + at, channel, spilled[i] + at, columns - at);
 }
 
-KERNEL void image_filter(global const source_t *restrict source, global const w_t *restrict w, RESULT_PARAMETERS, Sizes sizes) {
-    const Result result = RESULT;
-    uindex_t id = get_group_id(0);
+OUT_OF_LINE void compute_item(global const source_t *restrict source, global const w_t *restrict w, Result result, long item, Sizes sizes) {
+    uindex_t id = item;
     const index_t filter = peel(&id, FILTERS), first_h = peel(&id, CEIL_DIV(COUNT_H, BLOCK_H)) * BLOCK_H;
     const index_t first_d = peel(&id, COUNT_D), first_w = peel(&id, CEIL_DIV(COUNT_W, BLOCK_W)) * BLOCK_W;
     const index_t group = peel(&id, GROUPS), channel = group * FILTERS + filter;
@@ -133,4 +132,9 @@ KERNEL void image_filter(global const source_t *restrict source, global const w_
                     store_tile(result, sizes, first, channel, rows - row, columns - column, sums);
             }
     }
+}
+
+KERNEL void image_filter(global const source_t *restrict source, global const w_t *restrict w, RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    compute_item(source, w, result, get_group_id(0), sizes);
 }

@@ -6,8 +6,8 @@ typedef {{ c_type(packed_dtype, WIDTH) }} vector_t;
 {{ readers("read", w_dtype, packed_dtype, WIDTH) }}
 {{ cell_reader("read_cells", w_dtype, packed_dtype, WIDTH) if WIDTH >= 4 else "" }}
 
-KERNEL void pack_panels(global const {{ c_type(w_dtype) }} *restrict w, global {{ c_type(packed_dtype) }} *restrict packed, Sizes sizes) {
-    uindex_t id = get_group_id(0);
+OUT_OF_LINE void compute_item(global const {{ c_type(w_dtype) }} *restrict w, global {{ c_type(packed_dtype) }} *restrict packed, long item, Sizes sizes) {
+    uindex_t id = item;
     const index_t begin = peel(&id, CEIL_DIV(CHANNELS, CHUNK)) * CHUNK, end = min(begin + CHUNK, CHANNELS);
     const index_t filters = CEIL_DIV(FILTERS, PANEL) * PANEL;
     packed += id * filters * PATCH;
@@ -32,4 +32,8 @@ KERNEL void pack_panels(global const {{ c_type(w_dtype) }} *restrict w, global {
             NO_UNROLL for (; channel < end; channel++)
                 vstore{{ WIDTH }}(read_some(from + channel * W_STRIDE_CHANNEL, W_STRIDE_FILTER, FILTERS - filter), 0, to + channel * PANEL);
         }
+}
+
+KERNEL void pack_panels(global const {{ c_type(w_dtype) }} *restrict w, global {{ c_type(packed_dtype) }} *restrict packed, Sizes sizes) {
+    compute_item(w, packed, get_group_id(0), sizes);
 }

@@ -36,7 +36,8 @@ constant index_t {{ name }}_BY_PHASE[] = { {{ size.values | join(", ") }} };
 {% endfor %}
 
 #define INLINE static inline __attribute__((always_inline))
-{% if device.is_cpu and device.vector_width == 16 and device.driver_family == "PoCL" %}
+{% set splits_vectors = device.is_cpu and device.vector_width == 16 and device.driver_family == "PoCL" %}
+{% if splits_vectors %}
 // PoCL would otherwise split each 512-bit vector in two.
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1), min_vector_width(512)))
 {% else %}
@@ -46,7 +47,8 @@ constant index_t {{ name }}_BY_PHASE[] = { {{ size.values | join(", ") }} };
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 {% if device.is_cpu %}
-#define RARELY static __attribute__((noinline))
+// For rare paths, and for a kernel's whole body, which PoCL would otherwise compile once for each of three entry points.
+#define OUT_OF_LINE static __attribute__((noinline{{ ", min_vector_width(512)" if splits_vectors else "" }}))
 // Asks for a cache line. Any address will do.
 #define PREFETCH(pointer) {{ "__builtin_prefetch((global const char *)(pointer), 0, 2)" if device.is_native_cpu else "(void)0" }}
 #define LINE(pointer) (64 / (int)sizeof(*(pointer)))

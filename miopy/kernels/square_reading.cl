@@ -32,7 +32,7 @@ INLINE bool {{ name }}_cell(index_t *offset, Sizes sizes, Tile tile, int row, in
 }
 
 // The slow way, for the last few channels and whatever else a whole vector cannot read.
-RARELY void {{ name }}_each(global float *to, global const {{ element_t }} *planes, Sizes sizes, Tile tile, int place, index_t channel, index_t channels) {
+OUT_OF_LINE void {{ name }}_each(global float *to, global const {{ element_t }} *planes, Sizes sizes, Tile tile, int place, index_t channel, index_t channels) {
     vector_t cells[{{ side * side }}];
     NO_UNROLL for (int i = 0; i < {{ side * side }}; i++) {
         index_t offset;

@@ -38,11 +38,9 @@ INLINE void multiply(vector_t *products, global const float *inputs, global cons
     FOR_EACH_SUM(m, v) products[(m * TILE_VECTORS + v) * POINTS] = sums[m][v];
 }
 
-KERNEL void winograd_fused(global const source_t *restrict source, global const {{ "float" if PACKED else "w_t" }} *restrict w, global float *scratch, RESULT_PARAMETERS, Sizes sizes) {
-    const Result result = RESULT;
-    global float *zeros = scratch + get_group_id(0) * SCRATCH, *inputs = zeros + ZEROS;
+OUT_OF_LINE void compute_item(global const source_t *restrict source, global const {{ "float" if PACKED else "w_t" }} *restrict w, global float *scratch, Result result, long item, long items, Sizes sizes) {
+    global float *zeros = scratch + item * SCRATCH, *inputs = zeros + ZEROS;
     for (index_t i = 0; i < ZEROS; i++) zeros[i] = 0;
-    const long item = get_group_id(0), items = get_num_groups(0);
     NO_UNROLL for (index_t job = item * JOBS / items; job < (item + 1) * JOBS / items; job++) {
         uindex_t rest = job;
         const index_t first_tile = peel(&rest, CEIL_DIV(TILES, BLOCK_M)) * BLOCK_M;
@@ -74,4 +72,9 @@ KERNEL void winograd_fused(global const source_t *restrict source, global const 
                     store_tile(result, sizes, tiles[t], group * FILTERS + filter + v * WIDTH, FILTERS - filter - v * WIDTH, products[t][v]);
         }
     }
+}
+
+KERNEL void winograd_fused(global const source_t *restrict source, global const {{ "float" if PACKED else "w_t" }} *restrict w, global float *scratch, RESULT_PARAMETERS, Sizes sizes) {
+    const Result result = RESULT;
+    compute_item(source, w, scratch, result, get_group_id(0), get_num_groups(0), sizes);
 }

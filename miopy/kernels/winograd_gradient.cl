@@ -53,12 +53,12 @@ INLINE void add_taps(global float *first, Sizes sizes, index_t channels, bool is
         }
 }
 
-KERNEL void winograd_gradient(global const {{ c_type(dy_dtype) }} *restrict dy, global const source_t *restrict source, global float *scratch, global float *gradient, Sizes sizes) {
-    uindex_t id = get_group_id(0);
+OUT_OF_LINE void compute_item(global const {{ c_type(dy_dtype) }} *restrict dy, global const source_t *restrict source, global float *scratch, global float *gradient, long item, Sizes sizes) {
+    uindex_t id = item;
     const index_t first_filter = peel(&id, CEIL_DIV(FILTERS, BLOCK_N)) * BLOCK_N, group = peel(&id, GROUPS);
     const index_t filters = min(BLOCK_N, FILTERS - first_filter), begin = (long)id * TILES / SPLITS, end = (id + 1L) * TILES / SPLITS;
     gradient += id * SPLIT_STRIDE + group * W_STRIDE_GROUP + first_filter * W_STRIDE_FILTER;
-    global float *zeros = scratch + get_group_id(0) * SCRATCH, *x_points = zeros + ZEROS, *dy_points = x_points + POINTS * X_POINT;
+    global float *zeros = scratch + item * SCRATCH, *x_points = zeros + ZEROS, *dy_points = x_points + POINTS * X_POINT;
     // The lanes of a last, narrow panel must hold numbers too, or a CPU may crawl.
     for (index_t i = 0; i < ZEROS + (CHANNELS < PANEL ? POINTS * X_POINT : 0); i++) zeros[i] = 0;
 
@@ -87,4 +87,8 @@ KERNEL void winograd_gradient(global const {{ c_type(dy_dtype) }} *restrict dy, 
             }
         }
     }
+}
+
+KERNEL void winograd_gradient(global const {{ c_type(dy_dtype) }} *restrict dy, global const source_t *restrict source, global float *scratch, global float *gradient, Sizes sizes) {
+    compute_item(dy, source, scratch, gradient, get_group_id(0), sizes);
 }

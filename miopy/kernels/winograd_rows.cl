@@ -16,7 +16,7 @@ INLINE Tile locate_tile(Sizes sizes, uindex_t index) {
 }
 
 // The slow way, for the last few channels and whatever else a whole vector cannot read.
-RARELY void read_each(vector_t cells[SIDE], global const source_t *row, Sizes sizes, index_t left, index_t channels) {
+OUT_OF_LINE void read_each(vector_t cells[SIDE], global const source_t *row, Sizes sizes, index_t left, index_t channels) {
     NO_UNROLL for (int i = 0; i < SIDE; i++) {
         const index_t w = wrap(left + i * CELL_STEP, SOURCE_W);
         cells[i] = read_some(row + w * SOURCE_STRIDE_W, SOURCE_STRIDE_C, within(w, SOURCE_W) ? channels : 0);

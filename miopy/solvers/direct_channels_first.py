@@ -133,9 +133,7 @@ class _Product:
         continuous = along_w.step == 1 and along_w.count == along_w.source_size
         reading = (1.5, 2.5, config.width)[min(along_w.step, 3) - 1] + 3 * (image_breaks if continuous else row_breaks)
         per_vector = elements * (reading + 8 / min(sweep.channels, 16)) + 20 + 10 * config.width * row_breaks
-        per_tile = words * register_tile.step_cycles(self.arithmetic, config) + 10
-        # Intel's compiler spills a tile that takes the last register.
-        per_tile *= 1 + 0.04 * (sums + config.tile_vectors + 1 == self.device.vector_registers)
+        per_tile = words * register_tile.step_cycles(self.arithmetic, config) + 20
         per_tile += sums * (1.5 + 2 * config.width * image_breaks)
         per_panel = ceil_div(sweep.filters, config.tile_m) * per_tile
         per_panel += ceil_div(sweep.filters, block_m) * config.tile_vectors * per_vector
