@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import check_solver, make_problem, python
 
+import miopy
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OPTIONAL = {"onnx", "ray", "scipy", "torch"}
@@ -71,3 +73,8 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
 def test_the_manuals_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in miopy.__all__ if not re.search(rf"`(miopy\.)?{name}\b", page)] == []
