@@ -13,13 +13,14 @@ from miopy.signal.window import Window, cells_read, shape_of
 # Kernels put their vectors along the last axis, so one shorter than this, such as a photo's colours, is moved.
 _LEAST_ROW = 16
 # The share of the device's nominal speed that one-channel kernels reach.
-_EFFICIENCY = 0.4
+_EFFICIENCY = 0.85
+_SLOWNESS = {"float64": 2, "complex128": 2, "int64": 8, "uint64": 8}
 
 
 def seconds(signal: np.ndarray, taps: np.ndarray, window: Window, dtype: np.dtype[Any], device: Device) -> float:
     """A rough estimate."""
     products = math.prod(shape_of(window)) * taps.size * 2 ** sum(each.dtype.kind == "c" for each in (signal, taps))
-    slowness = (2 if np.empty(0, dtype).real.itemsize == 8 else 1) * (4 if dtype.kind in "biu" else 1)
+    slowness = _SLOWNESS.get(dtype.name, 1)
     return float(2 * products * slowness / (_EFFICIENCY * device.nominal_flops))
 
 

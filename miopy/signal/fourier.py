@@ -13,8 +13,8 @@ from miopy.arguments import Shape
 from miopy.signal.window import Window, cells_read, shape_of
 
 # The time for each cell and each doubling of a block's size.
-_SECONDS_PER_STEP = 0.5e-9
-_SECONDS_PER_CALL = 1e-4
+_SECONDS_PER_STEP = 0.55e-9
+SECONDS_PER_CALL = 1e-4
 # A block is up to this many filters long on each axis, so that little is wasted on the overlap.
 _FILTERS_PER_BLOCK = 4
 _LEAST_BLOCK_CELLS = 2**16
@@ -28,7 +28,7 @@ def seconds(signal: np.ndarray, taps: np.ndarray, window: Window, dtype: np.dtyp
     sizes, steps = _blocking(shape, taps.shape)
     blocks = math.prod(-(-size // step) for size, step in zip(shape, steps, strict=True))
     work = (blocks + 0.5) * math.prod(sizes) * math.log2(math.prod(sizes))
-    return _SECONDS_PER_CALL + _SECONDS_PER_STEP * work * math.sqrt(_working_type(dtype).itemsize / 4)
+    return SECONDS_PER_CALL + _SECONDS_PER_STEP * work * math.sqrt(_working_type(dtype).itemsize / 4)
 
 
 def convolve(signal: np.ndarray, taps: np.ndarray, window: Window, dtype: np.dtype[Any]) -> np.ndarray:

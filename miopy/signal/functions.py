@@ -87,9 +87,11 @@ def _result_type(first: np.ndarray, second: np.ndarray) -> np.dtype[Any]:
 
 
 def _suits_fft(signal: np.ndarray, taps: np.ndarray, window: Window, dtype: np.dtype[Any], handle: Handle) -> bool:
-    if dtype.name in ("float64", "complex128") and not handle.device.has_float64:
+    if not handle.device.has_float64 and dtype.name in ("float64", "complex128"):
         return True
-    if direct.seconds(signal, taps, window, dtype, handle.device) <= fourier.seconds(signal, taps, window, dtype):
+    seconds = direct.seconds(signal, taps, window, dtype, handle.device)
+    # A small call is not worth the second estimate.
+    if seconds <= fourier.SECONDS_PER_CALL or seconds <= fourier.seconds(signal, taps, window, dtype):
         return False
     if dtype.kind in "biu":
         # A transform's error follows the norms. Within this bound it stays far below the half that rounding forgives.
