@@ -104,7 +104,9 @@ def test_find_on_a_huge_problem_waits_for_no_hopeless_solver(handles, monkeypatc
             return [each.plan.seconds for each in finalists]
 
     monkeypatch.setattr(contest, "Trial", Modelled)
-    handle = disguised(handles(), max_buffer_bytes=2**32, memory_bytes=2**33)
+    handle = disguised(
+        handles(), kind="cpu", vector_width=8, compute_units=2, sm=0, max_buffer_bytes=2**32, memory_bytes=2**33
+    )
     assert "would stall" in miopy.explain(problem, handle=handle).source
     miopy.find(problem, handle=handle)
     assert max(tried) <= max(4 * min(tried), 1)

@@ -1,8 +1,8 @@
 """`miopy db`, as a user drives it."""
 
+import functools
 import json
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +10,6 @@ from support import python
 from toys import Toy, chosen, scale, signal
 
 import miopy
-from miopy import cli
 
 SIGNAL = ["--x", "1,1,64", "--w", "1,1,1"]
 
@@ -22,16 +21,8 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def db(home, monkeypatch, capsys):
-    def run(*words, status=0):
-        monkeypatch.setattr(sys, "argv", ["miopy", "db", *map(str, words)])
-        with pytest.raises(SystemExit) as exited:
-            cli.main()
-        captured = capsys.readouterr()
-        assert exited.value.code == status, captured.err
-        return json.loads(captured.out) if "--json" in words else captured.out + captured.err
-
-    return run
+def db(home, miopy_command):
+    return functools.partial(miopy_command, "db")
 
 
 @pytest.fixture

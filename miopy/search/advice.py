@@ -24,6 +24,8 @@ class Advice:
 
     def __init__(self, database: Database, device: Device, stats: Stats, problem: ConvProblem, limit: int) -> None:
         self._database, self._device, self._stats, self._problem, self._limit = database, device, stats, problem, limit
+        # One choice is one hit, however many solvers' records it weighs.
+        self._has_hit = False
 
     def favourite(self) -> Candidate:
         """What to run without timing anything."""
@@ -95,7 +97,9 @@ class Advice:
             for line in lines:
                 is_for_it = (line.solver, line.version) == (solver.name, solver.version)
                 if is_for_it and (found := self._candidate(solver.name, line.config, origin)):
-                    self._stats.perf_db_hits += origin is Origin.TUNED
+                    if origin is Origin.TUNED and not self._has_hit:
+                        self._stats.perf_db_hits += 1
+                        self._has_hit = True
                     return found
         return None
 

@@ -1,6 +1,5 @@
 """The CPU's dense convolution with the channels first (kernels/direct_channels_first.cl)."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from miopy.device import Device
@@ -11,10 +10,10 @@ from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, round_up, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, round_up
 from miopy.solvers.steps.matrix import Axis
 from miopy.solvers.steps.register_tile import Arithmetic, panel_of
-from miopy.solvers.steps.sweep import Sweep, sweep_of, why_not_a_sweep
+from miopy.solvers.steps.sweep import sweep_of, why_not_a_sweep
 from miopy.solvers.steps.view import gemm_view, weight_matrix
 
 # What the kernel keeps of each pixel beside its patch.
@@ -85,15 +84,7 @@ class DirectChannelsFirst(Solver):
         return packing + Plan((launch,)) + border_plan(problem, device)
 
 
-@dataclass(frozen=True)
-class _Product:
-    problem: ConvProblem
-    device: Device
-
-    @cached_property
-    def sweep(self) -> Sweep:
-        return sweep_of(self.problem).flattened()
-
+class _Product(cpu.Work):
     @cached_property
     def arithmetic(self) -> Arithmetic:
         fastest = register_tile.arithmetic_of(self.problem, self.device)
@@ -106,10 +97,6 @@ class _Product:
     @cached_property
     def tiles(self) -> Space:
         return register_tile.tile_space(self.device, self.arithmetic, self.sweep.filters, self.sweep.pixels)
-
-    @cached_property
-    def traffic(self) -> float:
-        return traffic_seconds(self.problem, self.device)
 
     def fits(self, pixels: int) -> bool:
         return pixels * (self.patch_words * self.arithmetic.word_bytes + _PIXEL_BYTES) <= cpu.MOST_PRIVATE_BYTES

@@ -11,9 +11,9 @@ from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, at_most, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, fill_zero, memory_seconds, round_up, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, fill_zero, memory_seconds, round_up
 from miopy.solvers.steps.register_tile import Arithmetic, panel_of
-from miopy.solvers.steps.sweep import Sweep, sweep_of, why_not_a_sweep
+from miopy.solvers.steps.sweep import why_not_a_sweep
 from miopy.solvers.steps.view import gemm_view
 
 _ZEROS = "zeros"
@@ -91,14 +91,8 @@ class DirectChannelsLast(Solver):
 
 
 @dataclass(frozen=True)
-class _Product:
-    problem: ConvProblem
-    device: Device
+class _Product(cpu.Work):
     along_depth: bool = False
-
-    @cached_property
-    def sweep(self) -> Sweep:
-        return sweep_of(self.problem).flattened()
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -126,10 +120,6 @@ class _Product:
     @cached_property
     def tiles(self) -> Space:
         return register_tile.tile_space(self.device, self.arithmetic, self.sweep.pixels, self.columns)
-
-    @cached_property
-    def traffic(self) -> float:
-        return traffic_seconds(self.problem, self.device)
 
     def stagings(self, tile_m: int) -> list[int]:
         """The legal values of `staged`."""

@@ -1,8 +1,5 @@
 """Winograd's algorithm for the weights' gradient on CPUs (kernels/winograd_gradient.cl)."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 from miopy.device import Device
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
@@ -10,9 +7,9 @@ from miopy.solvers.base import Solver, Traits
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, partials, register_tile
 from miopy.solvers.steps.epilogue import Epilogue
-from miopy.solvers.steps.grid import ceil_div, evened, round_up, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, evened, round_up
 from miopy.solvers.steps.register_tile import panel_of
-from miopy.solvers.steps.sweep import Sweep, sweep_of
+from miopy.solvers.steps.sweep import sweep_of
 from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, points_of, tile_count, why_no_transform, zero_floats
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -90,19 +87,7 @@ class WinogradGradient(Solver):
         return plan + partials.summing_plan(problem, device, config.splits) if in_partials else plan
 
 
-@dataclass(frozen=True)
-class _Gradient:
-    problem: ConvProblem
-    device: Device
-
-    @cached_property
-    def sweep(self) -> Sweep:
-        return sweep_of(self.problem)
-
-    @cached_property
-    def traffic(self) -> float:
-        return traffic_seconds(self.problem, self.device)
-
+class _Gradient(cpu.Work):
     def blocks(self, config: Config) -> tuple[int, int, int]:
         """The tiles that a work-item takes at a time, its filters, and how many items there are."""
         sweep = self.sweep

@@ -1,6 +1,8 @@
 """What the CPU's own kernels share: their launch, the split over the cores, and the time that a split takes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from miopy import dtypes, layouts
@@ -8,12 +10,28 @@ from miopy.device import Device
 from miopy.plan import Launch, RunTime, Size
 from miopy.problem import ConvProblem
 from miopy.solvers.steps.epilogue import epilogue_of
-from miopy.solvers.steps.grid import ceil_div, round_up, smooth_max
-from miopy.solvers.steps.sweep import Sweep
+from miopy.solvers.steps.grid import ceil_div, round_up, smooth_max, traffic_seconds
+from miopy.solvers.steps.sweep import Sweep, sweep_of
 
 # What a work-item may keep on its thread's stack.
 MOST_PRIVATE_BYTES = 1 << 20
 _ITEM_CYCLES = 200
+
+
+@dataclass(frozen=True)
+class Work:
+    """A problem on a device, with what every estimate of its configs needs."""
+
+    problem: ConvProblem
+    device: Device
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        return sweep_of(self.problem).flattened()
+
+    @cached_property
+    def traffic(self) -> float:
+        return traffic_seconds(self.problem, self.device)
 
 
 def why_not_cpu(problem: ConvProblem, device: Device) -> str | None:

@@ -1,27 +1,19 @@
 """Winograd's algorithm for CPUs in one kernel (kernels/winograd_fused.cl), for tiles of any form."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from miopy.device import Device
 from miopy.plan import Launch, Plan
-from miopy.problem import ConvProblem
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
-from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up, traffic_seconds
+from miopy.solvers.steps.grid import ceil_div, memory_seconds, round_up
 from miopy.solvers.steps.register_tile import panel_of
-from miopy.solvers.steps.sweep import Sweep, sweep_of
 from miopy.solvers.steps.winograd_tiles import FLOAT32, SCRATCH, zero_floats
 
 
-@dataclass(frozen=True)
-class Jobs(ABC):
+class Jobs(cpu.Work, ABC):
     """A problem cut into tiles of one form, and those into jobs."""
-
-    problem: ConvProblem
-    device: Device
 
     # It names the form's two templates.
     form: ClassVar[str]
@@ -54,14 +46,6 @@ class Jobs(ABC):
     def transposing_cost(self) -> float:
         """How much longer the transforms take with the channels first."""
         return 1.8
-
-    @cached_property
-    def sweep(self) -> Sweep:
-        return sweep_of(self.problem)
-
-    @cached_property
-    def _traffic(self) -> float:
-        return traffic_seconds(self.problem, self.device)
 
     @cached_property
     def _register_tiles(self) -> Space:
@@ -198,7 +182,7 @@ class Jobs(ABC):
             multiplying = max(multiplying, streaming) + 0.3 * min(multiplying, streaming)
         else:
             transforming += passes * (self._weight_cycles(config) + weight_bytes / 24)
-        return cpu.seconds(self.device, multiplying + transforming, jobs, self._traffic)
+        return cpu.seconds(self.device, multiplying + transforming, jobs, self.traffic)
 
 
 def _most_tiles(config: Config) -> int:
