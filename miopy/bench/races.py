@@ -75,6 +75,9 @@ def on_cpu(problem: ConvProblem, handle: Handle) -> Race:
     for _ in range(_ROUNDS):
         for entrant in entrants:
             samples[entrant.name].append(_turn(entrant))
+        # A peer that is far behind another can take minutes, and will not be the one that counts.
+        lead = min((min(times) for name, times in samples.items() if name != OURS), default=0)
+        entrants = [each for each in entrants if each.name == OURS or min(samples[each.name]) < 10 * lead + 0.5]
     race.seconds = {name: statistics.median(times) for name, times in samples.items()}
     return race
 

@@ -50,9 +50,11 @@ class DirectChannelsLast(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         products, space = _products(problem, device), self.space(problem, device)
         fitting = device.block_bytes / (products[0].patch_words * products[0].arithmetic.word_bytes)
-        fixed = Config(block_n=at_most(space.choices["block_n"], fitting), prefetch=cpu.wants_prefetch(problem, device))
+        # Each block of filters stages its patches anew, which costs more than weights from the last cache.
+        block_n = [at_most(space.choices["block_n"], most) for most in (fitting, max(fitting, 256))]
+        fixed = Config(prefetch=cpu.wants_prefetch(problem, device))
         configs = [
-            Config(tile, block_m=block_m, staged=staged, along_depth=along_depth, **fixed)
+            Config(tile, block_m=block_m, block_n=block_n[staged], staged=staged, along_depth=along_depth, **fixed)
             for along_depth, product in enumerate(products)
             for tile in register_tile.likely_tiles(product.tiles, product.columns)
             for block_m in space.choices["block_m"]
