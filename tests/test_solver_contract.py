@@ -33,6 +33,7 @@ CPU_ONLY = [
     "WinogradGradient",
     "DepthwiseRows",
     "DepthwisePlanes",
+    "DepthwiseGradient",
     "ImageFilter",
 ]
 PORTABLE = [name for name in registry.solvers() if name not in TENSOR_CORE + CPU_ONLY]
@@ -150,11 +151,11 @@ def test_wide_offsets(target, name, monkeypatch):
     problem = make_problem(
         (2, 6, 11, 10 + target.device.is_cpu),
         (filters, 1, 1, 1) if pointwise else (filters, 1, 3, 3),
-        name in ("DirectChannelsLast", "DepthwiseRows"),
+        name in ("DirectChannelsLast", "DepthwiseRows", "DepthwiseGradient"),
         groups=6,
         stride=2 if pointwise else 1,
         padding=1,
-        direction="backward_weights" if name == "WinogradGradient" else "forward",
+        direction="backward_weights" if name.endswith("Gradient") else "forward",
     )
     solver = registry.solvers()[name]
     if reason := registry.refusal(solver, problem, target.device):

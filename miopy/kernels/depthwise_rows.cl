@@ -3,7 +3,7 @@
 // A work-item takes SPAN rows of the result. It walks along each, ITEM_W cells at a time and through all their
 // channels, so that it reads and writes memory nearly in order. The weights are [tap][channel].
 //
-// Needs WIDTH to divide the channels, and as many taps along W in every stride phase.
+// Needs WIDTH to divide the channels.
 {% from "elements.cl" import reader with context %}
 {% from "epilogue.cl" import finisher with context %}
 {% from "depthwise_slide.cl" import slide with context %}
@@ -26,12 +26,14 @@ INLINE void compute_cells(Result result, global const source_t *image, global co
                 global const source_t *row = image + source_offset(sizes, 0, d, h, 0) + channel;
                 global const sum_t *taps = w + W_OFFSET + tap_d * W_STRIDE_D + tap_h * W_STRIDE_H + channel;
 {% set weight = "read_w(taps + %d * W_STRIDE_W)" %}
-                if (clear) {
+{% for count in tap_counts %}
+                if (TAPS_W == {{ count }} && clear) {
                     row += pixel.w * SOURCE_STRIDE_W;
-                    {{ slide(MOST_TAPS_W, weight, "read(row + %d * (long)SOURCE_STRIDE_W)") | indent(20) | trim }}
-                } else {
-                    {{ slide(MOST_TAPS_W, weight, "read_if(row + wrap(pixel.w + %d, SOURCE_W) * SOURCE_STRIDE_W, within(wrap(pixel.w + %d, SOURCE_W), SOURCE_W))") | indent(20) | trim }}
+                    {{ slide(count, weight, "read(row + %d * (long)SOURCE_STRIDE_W)") | indent(20) | trim }}
+                } else if (TAPS_W == {{ count }}) {
+                    {{ slide(count, weight, "read_if(row + wrap(pixel.w + %d, SOURCE_W) * SOURCE_STRIDE_W, within(wrap(pixel.w + %d, SOURCE_W), SOURCE_W))") | indent(20) | trim }}
                 }
+{% endfor %}
             }
 {% if AHEAD %}
         // The lines that these cells take in the newest rows of the source, a few cells on; and likewise in the result.

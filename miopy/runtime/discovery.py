@@ -27,7 +27,8 @@ def devices() -> list[cl.Device]:
 
     def rank(device: cl.Device) -> tuple[bool, float]:
         described = describe(device)
-        return described.is_cpu, 0 if described.is_cpu else -described.nominal_flops
+        # Of the two CPU runtimes, Intel's was measured to be the faster (docs/performance.md).
+        return described.is_cpu, described.driver_family == "PoCL" if described.is_cpu else -described.nominal_flops
 
     return sorted(found.values(), key=rank)
 

@@ -10,8 +10,8 @@ from miopy.solvers.base import Solver
 from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, at_most, covering
 from miopy.solvers.steps.depthwise_cost import gpu_seconds, rough_seconds
-from miopy.solvers.steps.depthwise_gradient import gradient_plan, gradient_space
 from miopy.solvers.steps.depthwise_packing import packed_by_tap
+from miopy.solvers.steps.depthwise_weights import gradient_plan, gradient_space
 from miopy.solvers.steps.epilogue import epilogue_of
 from miopy.solvers.steps.gemm import PACKED
 from miopy.solvers.steps.geometry import geometry_of

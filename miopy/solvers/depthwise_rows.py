@@ -8,12 +8,15 @@ from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu
 from miopy.solvers.steps.depthwise_packing import packed_by_tap
-from miopy.solvers.steps.depthwise_slide import slide_constants, slide_cycles, why_not_across_channels
+from miopy.solvers.steps.depthwise_slide import (
+    MOST_UNROLLED_TAPS,
+    slide_constants,
+    slide_cycles,
+    why_not_across_channels,
+)
 from miopy.solvers.steps.gemm import PACKED
 from miopy.solvers.steps.grid import ceil_div, traffic_seconds, widest
 from miopy.solvers.steps.sweep import sweep_of
-
-_MOST_TAPS = 11
 
 
 class DepthwiseRows(Solver):
@@ -27,8 +30,8 @@ class DepthwiseRows(Solver):
         along_w = sweep_of(problem).slides[2]
         if not problem.layout.endswith("C"):
             return "it needs the channels last"
-        if {phase.taps for phase in along_w.phases} not in [{taps} for taps in range(1, _MOST_TAPS + 1)]:
-            return f"it unrolls at most {_MOST_TAPS} taps along W, as many in each stride phase"
+        if not 0 < along_w.most_taps <= MOST_UNROLLED_TAPS:
+            return f"it unrolls 1 to {MOST_UNROLLED_TAPS} taps along W"
         return None
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
@@ -55,7 +58,7 @@ class DepthwiseRows(Solver):
             items,
             constants=slide_constants(sweep.slides[2], config) | {"AHEAD": config.ahead},
             sizes={"SPAN": span},
-            context={},
+            context={"tap_counts": sorted({phase.taps for phase in sweep.slides[2].phases} - {0})},
             seconds=_seconds(problem, device, config),
         )
         return packing + Plan((launch,)) + border_plan(problem, device)

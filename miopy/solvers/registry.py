@@ -11,6 +11,7 @@ from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
 from miopy.solvers.conv1x1_atomic import Conv1x1Atomic
 from miopy.solvers.depthwise import Depthwise
+from miopy.solvers.depthwise_gradient import DepthwiseGradient
 from miopy.solvers.depthwise_planes import DepthwisePlanes
 from miopy.solvers.depthwise_rows import DepthwiseRows
 from miopy.solvers.depthwise_toeplitz import DepthwiseToeplitz
@@ -46,6 +47,7 @@ _BUILT_IN: tuple[Solver, ...] = (
     WinogradGradient(),
     DepthwiseRows(),
     DepthwisePlanes(),
+    DepthwiseGradient(),
     ImageFilter(),
     ImplicitGemm(),
     Winograd(),

@@ -6,10 +6,14 @@ from miopy.solvers.space import Config
 from miopy.solvers.steps import cpu
 from miopy.solvers.steps.sweep import Slide, sweep_of, why_not_a_sweep
 
+MOST_UNROLLED_TAPS = 11
+
 
 def why_not_across_channels(problem: ConvProblem, device: Device) -> str | None:
-    if reason := cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem):
-        return reason
+    return cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem) or why_not_depthwise(problem)
+
+
+def why_not_depthwise(problem: ConvProblem) -> str | None:
     sweep = sweep_of(problem)
     if sweep.channels > 1 or sweep.filters > 1 or sweep.groups < 2:
         return "it needs several groups, each of one input and one output channel"

@@ -1,0 +1,96 @@
+"""The CPU's gradient of depthwise weights with the channels last (kernels/depthwise_rows_gradient.cl)."""
+
+from miopy.device import Device
+from miopy.plan import Launch, Plan
+from miopy.problem import ConvProblem
+from miopy.solvers.base import Solver
+from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.steps import cpu, partials
+from miopy.solvers.steps.depthwise_slide import MOST_UNROLLED_TAPS, slide_constants, slide_cycles, why_not_depthwise
+from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
+from miopy.solvers.steps.grid import ceil_div, round_up, traffic_seconds, widest
+from miopy.solvers.steps.sweep import sweep_of
+
+# With the most channels in a block, the sums of this many taps fill a thread's stack.
+_MOST_TAPS = 512
+
+
+class DepthwiseGradient(Solver):
+    """Backward-weights. It streams through both tensors in the order of memory."""
+
+    name = "DepthwiseGradient"
+
+    def why_not(self, problem: ConvProblem, device: Device) -> str | None:
+        if reason := cpu.why_not_cpu(problem, device) or why_not_depthwise(problem):
+            return reason
+        if problem.direction != "backward_weights" or not problem.layout.endswith("C"):
+            return "it computes backward-weights with the channels last"
+        sweep = sweep_of(problem)
+        if sweep.slides[2].most_taps > MOST_UNROLLED_TAPS or sweep.patch > _MOST_TAPS:
+            return f"it takes at most {MOST_UNROLLED_TAPS} taps along W, and {_MOST_TAPS} in all"
+        return None
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        sweep = sweep_of(problem)
+        splits = covering((1, 2, 4, 8, 16, 32, 64, 128), sweep.pixels // sweep.slides[2].count)
+        return Space(
+            {
+                "width": (widest(cpu.native_width(device, problem.accumulator), sweep.groups),),
+                "item_w": covering((1, 4, 5, 7, 8), sweep.slides[2].count),
+                "channel_block": covering((64, 128, 256), sweep.groups),
+                "splits": [count for count in splits if partials.fit(problem.elements_of("w"), count)],
+            }
+        )
+
+    def default_config(self, problem: ConvProblem, device: Device) -> Config:
+        space = self.space(problem, device)
+        likely = space.extended({"channel_block": space.choices["channel_block"][-1:]})
+        summing = {
+            splits: (splits > 1) * partials.seconds(device, problem.elements_of("w"), splits)
+            for splits in space.choices["splits"]
+        }
+        return min(likely, key=lambda config: _seconds(problem, device, config) + summing[config.splits])
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        sweep = sweep_of(problem)
+        along_w = sweep.slides[2]
+        epilogue = epilogue_of(problem) if config.splits == 1 else Epilogue.raw(partials.BUFFER, problem.accumulator)
+        uses = [
+            (cell * along_w.step + tap * along_w.tap_step, cell, tap)
+            for cell in range(config.item_w)
+            for tap in range(along_w.most_taps)
+        ]
+        constants = {"CHANNEL_BLOCK": _block(sweep.groups, config), "TAP_ROWS": sweep.patch // along_w.most_taps}
+        context = {"source_dtype": problem.w_dtype, "dy_dtype": problem.dtype, "epilogue": epilogue, "cell_uses": uses}
+        launch = Launch(
+            "depthwise_rows_gradient",
+            ("y", "x", *epilogue.buffers),
+            _items(sweep.groups, config),
+            group_size=1,
+            constants=slide_constants(along_w, config) | constants,
+            sizes=sweep.sizes() | {"SPLITS": config.splits, "SPLIT_STRIDE": problem.elements_of("w")},
+            context=sweep.context(problem) | context,
+            seconds=_seconds(problem, device, config),
+        )
+        return Plan((launch,)) + (
+            Plan() if config.splits == 1 else partials.summing_plan(problem, device, config.splits)
+        )
+
+
+def _block(channels: int, config: Config) -> int:
+    return round_up(ceil_div(channels, ceil_div(channels, config.channel_block)), config.width)
+
+
+def _items(channels: int, config: Config) -> int:
+    return config.splits * ceil_div(channels, _block(channels, config))
+
+
+def _seconds(problem: ConvProblem, device: Device, config: Config) -> float:
+    sweep = sweep_of(problem)
+    along_w = sweep.slides[2]
+    tiles, singles = divmod(along_w.count, config.item_w)
+    per_tile = slide_cycles(along_w, device, config.item_w, along_w.most_taps) + 2 * along_w.most_taps + 4
+    per_row = tiles * per_tile + singles * (3 * along_w.most_taps + 4)
+    cycles = sweep.pixels / along_w.count * sweep.patch / along_w.most_taps * sweep.groups / config.width * per_row
+    cycles += 2 * config.splits * sweep.groups * sweep.patch
+    return cpu.seconds(device, cycles, _items(sweep.groups, config), traffic_seconds(problem, device))
