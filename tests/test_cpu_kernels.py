@@ -5,7 +5,7 @@ import pytest
 from support import check_solver, disguised, make_problem, random_array
 
 import miopy
-from miopy.runtime import probe
+from miopy.runtime import discovery, probe
 from miopy.solvers import registry
 from miopy.solvers.steps.register_tile import arithmetic_of
 
@@ -125,3 +125,16 @@ def test_a_result_keeps_its_memory_while_any_view_of_it_lives(handle):
     assert address not in [other.ctypes.data for other in others]
     del corner
     assert miopy.convolution_forward(x, w, handle=handle).ctypes.data == address
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
+def test_a_huge_depthwise_stride(handle, direction):
+    problem = make_problem((1, 8, 2, 3000), (8, 1, 2, 3), True, stride=(1, 500), groups=8, direction=direction)
+    check_solver(handle, problem, registry.solvers()["DepthwiseGradient" if problem.result == "w" else "DepthwiseRows"])
+
+
+def test_the_faster_cpu_runtime_comes_first():
+    families = [discovery.describe(device).driver_family for device in discovery.matching("cpu")]
+    if not {"PoCL", "Intel(R) OpenCL"} <= set(families):
+        pytest.skip("it needs both runtimes")
+    assert families.index("Intel(R) OpenCL") < families.index("PoCL")

@@ -50,7 +50,7 @@ INLINE void locate_lanes(Lanes *lanes, Sizes sizes, Position *next, index_t coun
         lanes->at[0][lane] = pixel.d, lanes->at[1][lane] = pixel.h, lanes->at[2][lane] = pixel.w;
         lanes->result[lane] = lane < count && pixel.exists ? pixel.result : -1;
         lanes->whole &= lanes->result[lane] == head.result + lane;
-        const index_t piece_start = pixel.source - lane * LANE_STEP;
+        const index_t piece_start = pixel.source - lane * STEP_W;
         if (lane < count && (lane == 0 || piece_start != lanes->piece_start[lanes->pieces - 1])) lanes->piece_start[lanes->pieces++] = piece_start;
         lanes->piece_of[lane] = lane < count ? lanes->pieces - 1 : -1;
         if (lane + 1 < count) advance(next, sizes);

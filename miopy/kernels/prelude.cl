@@ -40,6 +40,9 @@ constant index_t {{ name }}_BY_PHASE[] = { {{ size.values | join(", ") }} };
 {% if splits_vectors %}
 // PoCL would otherwise split each 512-bit vector in two.
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1), min_vector_width(512)))
+{% elif device.is_cpu and device.driver_family == "Intel(R) OpenCL" and launch.group_size == 1 %}
+// Intel's compiler would vectorise across the work-items of a group, of which there is one, and can crash trying.
+#define KERNEL kernel __attribute__((reqd_work_group_size(1, 1, 1), intel_vec_len_hint(1)))
 {% else %}
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 {% endif %}

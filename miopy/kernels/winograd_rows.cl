@@ -18,32 +18,32 @@ INLINE Tile locate_tile(Sizes sizes, uindex_t index) {
 // The slow way, for the last few channels and whatever else a whole vector cannot read.
 OUT_OF_LINE void read_each(vector_t cells[SIDE], global const source_t *row, Sizes sizes, index_t left, index_t channels) {
     NO_UNROLL for (int i = 0; i < SIDE; i++) {
-        const index_t w = wrap(left + i * CELL_STEP, SOURCE_W);
+        const index_t w = wrap(left + i * (long)CELL_STEP, SOURCE_W);
         cells[i] = read_some(row + w * SOURCE_STRIDE_W, SOURCE_STRIDE_C, within(w, SOURCE_W) ? channels : 0);
     }
 }
 
 INLINE void read_line(vector_t cells[SIDE], global const source_t *source, Sizes sizes, index_t row, index_t left, index_t channels) {
-    const bool inside = left >= 0 && left + (SIDE - 1) * CELL_STEP < SOURCE_W;
+    const bool inside = left >= 0 && left + (SIDE - 1) * (long)CELL_STEP < SOURCE_W;
 {% if CHANNELS_LAST %}
     if (channels >= WIDTH && inside) {
-        UNROLL for (int i = 0; i < SIDE; i++) cells[i] = read(source + row + (left + i * CELL_STEP) * SOURCE_STRIDE_W);
+        UNROLL for (int i = 0; i < SIDE; i++) cells[i] = read(source + row + (left + i * (long)CELL_STEP) * SOURCE_STRIDE_W);
     } else if (channels >= WIDTH) {
         UNROLL for (int i = 0; i < SIDE; i++) {
-            const index_t w = wrap(left + i * CELL_STEP, SOURCE_W);
+            const index_t w = wrap(left + i * (long)CELL_STEP, SOURCE_W);
             cells[i] = read_if(source + row + w * SOURCE_STRIDE_W, within(w, SOURCE_W));
         }
 {% else %}
     // Cells outside the row are read from its neighbours and masked, provided that those exist.
-    const bool is_safe = row + left >= 0 && row + left + (WIDTH - 1) * SOURCE_STRIDE_C + (SIDE - 1) * CELL_STEP + 4 <= SOURCE_ELEMENTS;
+    const bool is_safe = row + left >= 0 && row + left + (WIDTH - 1) * SOURCE_STRIDE_C + (SIDE - 1) * (long)CELL_STEP + 4 <= SOURCE_ELEMENTS;
     if (channels >= WIDTH && is_safe{{ "" if padding_mode == "zeros" else " && inside" }}) {
         vector_t quad[4];
         UNROLL for (int i = 0; i < SIDE; i++) {
-            const int at = i * CELL_STEP, lane = CELL_STEP < 3 ? at % 4 : 0;
+            const long at = i * (long)CELL_STEP, lane = CELL_STEP < 3 ? at % 4 : 0;
             if (lane == 0) read_cells(quad, source + row + left + at, SOURCE_STRIDE_C);
             cells[i] = quad[lane];
         }
-        if (!inside) UNROLL for (int i = 0; i < SIDE; i++) if (!within(left + i * CELL_STEP, SOURCE_W)) cells[i] = 0;
+        if (!inside) UNROLL for (int i = 0; i < SIDE; i++) if (!within(left + i * (long)CELL_STEP, SOURCE_W)) cells[i] = 0;
 {% endif %}
     } else {
         vector_t each[SIDE];

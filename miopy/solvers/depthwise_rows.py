@@ -5,7 +5,7 @@ from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
 from miopy.solvers.direct_general import border_plan
-from miopy.solvers.space import Config, Space, covering
+from miopy.solvers.space import Config, Space, at_most, covering
 from miopy.solvers.steps import cpu
 from miopy.solvers.steps.depthwise_packing import packed_by_tap
 from miopy.solvers.steps.depthwise_slide import (
@@ -38,13 +38,13 @@ class DepthwiseRows(Solver):
         sweep = sweep_of(problem)
         width = widest(cpu.native_width(device, problem.accumulator), sweep.groups)
         items = covering((1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14), sweep.slides[2].count)
-        return Space({"width": (width,), "item_w": items, "ahead": (0, 1, 2, 4)})
+        # The prefetches are unrolled, and grow with the square of the stride.
+        return Space({"width": (width,), "item_w": items, "ahead": (0, 1, 2, 4) if sweep.slides[2].step <= 4 else (0,)})
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
-        ahead = 2 * cpu.wants_prefetch(problem, device)
-        configs = [
-            each for each in self.space(problem, device) if each.ahead == ahead and each.item_w <= 14 - 3 * ahead
-        ]
+        space = self.space(problem, device)
+        ahead = at_most(space.choices["ahead"], 2 * cpu.wants_prefetch(problem, device))
+        configs = [each for each in space if each.ahead == ahead and each.item_w <= 14 - 3 * ahead]
         return min(configs, key=lambda config: _seconds(problem, device, config))
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
