@@ -50,7 +50,9 @@ OUT_OF_LINE void compute_item(global const dy_t *restrict dy, global const sourc
     const index_t channel = peel(&split, CEIL_DIV(GROUPS, CHANNEL_BLOCK)) * CHANNEL_BLOCK, rows = BATCH * COUNT_D * COUNT_H;
     const int vectors = min((index_t)CHANNEL_BLOCK, GROUPS - channel) / WIDTH;
     Totals totals;
-    NO_UNROLL for (int i = 0; i < vectors * TAP_ROWS * MOST_TAPS_W; i++) ((sum_v *)totals)[i] = 0;
+    NO_UNROLL for (int v = 0; v < vectors; v++)
+        NO_UNROLL for (int row = 0; row < TAP_ROWS; row++)
+            UNROLL for (int tap = 0; tap < MOST_TAPS_W; tap++) totals[v][row][tap] = 0;
 
     NO_UNROLL for (uindex_t row = split * rows / SPLITS; row < (split + 1) * rows / SPLITS; row++) {
         Position at = position_of(sizes, row * COUNT_W);
