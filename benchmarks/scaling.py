@@ -26,8 +26,9 @@ def measure(direction: str, shape: tuple[int, ...]) -> tuple[float, int]:
         CALLS[direction](x)
         times.append(time.perf_counter() - started)
     tracemalloc.start()
-    CALLS[direction](x)
-    allocated = tracemalloc.get_traced_memory()[1]
+    result = CALLS[direction](x)
+    # A result from the pool is no new allocation, and counts all the same.
+    allocated = max(tracemalloc.get_traced_memory()[1], result.nbytes)
     tracemalloc.stop()
     explanation = miopy.explain(miopy.ConvProblem(x_shape=shape, w_shape=W.shape, direction=direction, **OPTIONS))
     scratch = next(verdict.workspace_bytes for verdict in explanation.verdicts if verdict.solver == explanation.solver)
