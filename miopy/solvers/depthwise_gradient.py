@@ -1,5 +1,6 @@
 """The CPU's gradient of depthwise weights with the channels last (kernels/depthwise_rows_gradient.cl)."""
 
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
@@ -8,7 +9,7 @@ from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, partials
 from miopy.solvers.steps.depthwise_slide import MOST_UNROLLED_TAPS, slide_constants, slide_cycles, why_not_depthwise
 from miopy.solvers.steps.epilogue import Epilogue, epilogue_of
-from miopy.solvers.steps.grid import ceil_div, round_up, traffic_seconds, widest
+from miopy.solvers.steps.grid import ceil_div, evened, round_up, traffic_seconds, widest
 from miopy.solvers.steps.sweep import sweep_of
 
 # With the most channels in a block, the sums of this many taps fill a thread's stack.
@@ -23,7 +24,7 @@ class DepthwiseGradient(Solver):
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := cpu.why_not_cpu(problem, device) or why_not_depthwise(problem):
             return reason
-        if problem.direction != "backward_weights" or not problem.layout.endswith("C"):
+        if problem.direction != "backward_weights" or not layouts.is_channels_last(problem.layout):
             return "it computes backward-weights with the channels last"
         sweep = sweep_of(problem)
         if sweep.slides[2].most_taps > MOST_UNROLLED_TAPS or sweep.patch > _MOST_TAPS:
@@ -78,7 +79,7 @@ class DepthwiseGradient(Solver):
 
 
 def _block(channels: int, config: Config) -> int:
-    return round_up(ceil_div(channels, ceil_div(channels, config.channel_block)), config.width)
+    return round_up(evened(channels, config.channel_block), config.width)
 
 
 def _items(channels: int, config: Config) -> int:

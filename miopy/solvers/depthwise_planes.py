@@ -1,6 +1,6 @@
 """The CPU's depthwise convolution for large filters, or with the channels first (kernels/depthwise_planes.cl)."""
 
-from miopy import dtypes
+from miopy import dtypes, layouts
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -54,7 +54,7 @@ class DepthwisePlanes(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         space, sweep = self.space(problem, device), sweep_of(problem)
         narrow = space.choices["width"][0]
-        likely = {name: space.choices[name][-3:] for name in ("block_h", "block_w", "tap_block")}
+        likely = {name: space.choices[name][-3:] for name in ("block_h", "block_w")}
         likely["tap_block"] = space.choices["tap_block"][1:] or (1,)
         likely["width"] = (narrow,) if sweep.groups <= narrow else space.choices["width"][-1:]
         configs = list(space.extended(likely)) or [next(iter(space))]
@@ -68,7 +68,7 @@ class DepthwisePlanes(Solver):
             (along_w.span(config.item_w) + along_w.most_taps) * config.width * dtypes.size_of(problem.accumulator)
         )
         constants = {
-            "CHANNELS_LAST": problem.layout.endswith("C"),
+            "CHANNELS_LAST": layouts.is_channels_last(problem.layout),
             "MOST_TAPS_H": height.most_taps,
             "TAP_BLOCK": config.tap_block,
             "ROW_BLOCK": evened(height.most_taps, max(_NEAREST_BYTES // row_bytes, 2)),

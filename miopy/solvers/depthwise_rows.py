@@ -1,5 +1,6 @@
 """The CPU's depthwise convolution for small filters with the channels last (kernels/depthwise_rows.cl)."""
 
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -28,7 +29,7 @@ class DepthwiseRows(Solver):
         if reason := why_not_across_channels(problem, device):
             return reason
         along_w = sweep_of(problem).slides[2]
-        if not problem.layout.endswith("C"):
+        if not layouts.is_channels_last(problem.layout):
             return "it needs the channels last"
         if not 0 < along_w.most_taps <= MOST_UNROLLED_TAPS:
             return f"it unrolls 1 to {MOST_UNROLLED_TAPS} taps along W"

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -10,7 +11,7 @@ from miopy.solvers.direct_general import border_plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
 from miopy.solvers.steps.gathering import Panels
-from miopy.solvers.steps.grid import ceil_div, round_up
+from miopy.solvers.steps.grid import ceil_div, evened, round_up
 from miopy.solvers.steps.matrix import Axis
 from miopy.solvers.steps.register_tile import Arithmetic, panel_of
 from miopy.solvers.steps.sweep import sweep_of, why_not_a_sweep
@@ -28,7 +29,7 @@ class DirectChannelsFirst(Solver):
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem):
             return reason
-        if problem.layout.endswith("C"):
+        if layouts.is_channels_last(problem.layout):
             return "it needs the channels first"
         return None if _Product(problem, device).fits(16) else "the patches of 16 pixels must fit a thread's stack"
 
@@ -104,7 +105,7 @@ class _Product(cpu.Work):
     def blocks(self, config: Config) -> tuple[int, int, int]:
         """The filters and the pixels of a work-item, and how many items there are."""
         sweep = self.sweep
-        block_m = round_up(ceil_div(sweep.filters, ceil_div(sweep.filters, config.block_m)), config.tile_m)
+        block_m = round_up(evened(sweep.filters, config.block_m), config.tile_m)
         others = sweep.groups * sweep.phases * ceil_div(sweep.filters, block_m)
         block_n = cpu.even_block(sweep.pixels, config.block_n, panel_of(config), self.device, others)
         return block_m, block_n, others * ceil_div(sweep.pixels, block_n)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
@@ -27,7 +28,7 @@ class DirectChannelsLast(Solver):
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
         if reason := cpu.why_not_cpu(problem, device) or why_not_a_sweep(problem):
             return reason
-        if not problem.layout.endswith("C"):
+        if not layouts.is_channels_last(problem.layout):
             return "it needs the channels last"
         product = _Product(problem, device)
         return None if product.stagings(1) else "one patch must fit a thread's stack, unless it needs no conversion"

@@ -115,7 +115,7 @@ class ImplicitGemmTma(Solver):
 def _sweep(problem: ConvProblem) -> Sweep:
     """With strides that a tensor map takes on unused axes, and a dense 1x1 as one long row, which any box fits."""
     sweep = sweep_of(problem)
-    pixels = sweep.batch * math.prod(slide.count for slide in sweep.slides)
+    pixels = sweep.pixels
     unused = Slide((Phase(0, 0, 1, 0),), 1, 1, 1, 1, 1, sweep.channels, sweep.filters, 0)
     if pixels < 2**30 and all(
         slide.phases == unused.phases and slide.source_size == slide.count for slide in sweep.slides

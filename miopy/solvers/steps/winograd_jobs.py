@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
 
+from miopy import layouts
 from miopy.plan import Launch, Plan
 from miopy.solvers.space import Config, Space, covering
 from miopy.solvers.steps import cpu, gemm, register_tile
@@ -104,7 +105,7 @@ class Jobs(cpu.Work, ABC):
         }
         constants = {
             "MOST_TILES": _most_tiles(config),
-            "CHANNELS_LAST": problem.layout.endswith("C"),
+            "CHANNELS_LAST": layouts.is_channels_last(problem.layout),
             "PACKED": config.pack,
             "LINES_AHEAD": ceil_div(config.width * panel_of(config) * config.tile_m, 16 * _most_tiles(config)),
         }
@@ -174,7 +175,7 @@ class Jobs(cpu.Work, ABC):
         inputs = depth / config.width + 4 * self.repeats * (sweep.channels % config.width > 0)
         outputs = ceil_div(sweep.filters, config.width) + (sweep.filters % config.width > 0)
         transforming = rows * points * ((5 + 3 * spilled) * inputs * ceil_div(sweep.filters, block_n) + 4 * outputs)
-        transforming *= 1 if self.problem.layout.endswith("C") else self.transposing_cost
+        transforming *= 1 if layouts.is_channels_last(self.problem.layout) else self.transposing_cost
         passes, weight_bytes = ceil_div(tiles, block_m), self._weight_bytes(config)
         if config.pack:
             # Weights come from the last cache, or from memory, while the products run.
