@@ -5,7 +5,8 @@
    tensor (C for M, B for K), and perhaps a position on a spatial axis. A[m, k] lies at the sum of the two offsets, and
    is a zero of the padding if the sum of the two positions is out of bounds. #}
 {% from "common/elements.cl" import reader, writer with context %}
-{% from "common/epilogue.cl" import activator, result_type with context %}
+{% from "common/activation.cl" import activator with context %}
+{% from "common/epilogue.cl" import result_type with context %}
 {{ result_type(epilogue) }}
 typedef {{ c_type(a_dtype) }} a_t;
 typedef {{ c_type(b_dtype) }} b_t;

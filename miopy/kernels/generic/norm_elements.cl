@@ -1,7 +1,7 @@
 {# What the norms' kernels share: vectors of WIDTH elements, the gain and the shift, and the activation.
    A work-group is COLUMNS by SLICES work-items, and the SLICES of a column share their statistics. #}
 {% from "common/elements.cl" import reader, writer with context %}
-{% from "common/epilogue.cl" import activator with context %}
+{% from "common/activation.cl" import activator with context %}
 #define COLUMNS (GROUP_SIZE / SLICES)
 typedef float{{ lanes(WIDTH) }} values_t;
 typedef union { values_t all; float each[WIDTH]; } Lanes;
