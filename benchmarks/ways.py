@@ -4,7 +4,6 @@ Compiling takes minutes, so the ways prepare in processes side by side. Once all
 """
 
 import argparse
-import contextlib
 import copy
 import math
 import multiprocessing
@@ -81,6 +80,10 @@ class Runner:
             lines = [f"{each.time_range.elapsed_us():10.1f} µs  {each.name[:200]}\n" for each in events]
             prefix.with_name(f"{prefix.name}-{way}.txt").write_text("".join(lines))
 
+    def release(self) -> None:
+        self._steps.clear()
+        torch.cuda.empty_cache()
+
 
 def _peak_bytes(step: Step) -> int:
     torch.cuda.reset_peak_memory_stats()
@@ -138,6 +141,7 @@ def _row(name: str, processes: list[ProcessPoolExecutor], options: argparse.Name
     if options.profile:
         options.profile.mkdir(parents=True, exist_ok=True)
         asked("profile", options.profile / name)
+    asked("release")
     return agrees
 
 
@@ -158,10 +162,9 @@ def table(names: list[str], options: argparse.Namespace) -> bool:
             ready.setdefault(name, []).append(process)
     print(f"| Network | Eager | Best | Peak memory, as Eager | Stock's error | Ours | ms |\n{'|---' * 7}|")
     for name, processes in ready.items():
-        with contextlib.ExitStack() as stack:
-            try:
-                is_right &= _row(name, [*map(stack.enter_context, processes)], options)
-            except Exception as error:
-                print(f"{name}: {error.__cause__ or repr(error)}", flush=True)
-                is_right = False
+        try:
+            is_right &= _row(name, processes, options)
+        except Exception as error:
+            print(f"{name}: {error.__cause__ or repr(error)}", flush=True)
+            is_right = False
     return is_right
