@@ -106,4 +106,6 @@ def _norm(normed: Normed, given: dict[str, Tensor], last: bool) -> Any:
         return None
     last = x.dim() in (4, 5) and (last or is_channels_last(x, x))
     given["x"] = layouts.channels_last(x) if last else x.contiguous()
-    return torch.ops.miopy.fused.default([*given.values()], operator.spelled(normed, [*given], channels_last=last))
+    return torch.ops.miopy.fused.default(
+        [*given.values()], operator.spelled(replace(normed, channels_last=last), [*given])
+    )

@@ -50,7 +50,7 @@ class _Norm(Site):
 def _runner(spelling: str) -> Callable[..., Any]:
     fused, roles, options = _parsed(spelling)
     if isinstance(fused, Normed):
-        return _Norm(fused, roles, options["channels_last"]).run
+        return _Norm(fused, roles, bool(fused.channels_last)).run
     make = functools.partial(
         Step, fused, roles, None, options.get("is_frozen", False), options["ending"], options["name"]
     )
@@ -90,11 +90,9 @@ def _entrance(dispatch: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _fake(tensors: list[Tensor], spelling: str) -> Tensor:
-    (fused, _, options), x = _parsed(spelling), tensors[0]
-    if isinstance(fused, Normed):
-        shape, last = tuple(x.shape), options["channels_last"]
-    else:
-        shape, last = fused.result_shape(x, tensors[1]), bool(fused.channels_last)
+    fused, x = _parsed(spelling)[0], tensors[0]
+    shape = tuple(x.shape) if isinstance(fused, Normed) else fused.result_shape(x, tensors[1])
+    last = bool(fused.channels_last)
     return as_result(x.new_empty(in_memory_order(shape, last)), last)
 
 

@@ -85,6 +85,8 @@ def statistics_norm(node: fx.Node) -> tuple[Normed, Found] | None:
         return None
     if node.target is _NORMALIZE:
         return _unit_norm(node)
+    if node.target is _BATCH_NORM_FUNCTION:
+        return _batch_norm(node)
     kind, names = _FUNCTIONS.get(node.target, ("", ()))
     given = {name: each for name, each in arguments(node, ("input", *names)).items() if each is not None}
     roles = {"input": "x", "weight": "gain", "bias": "shift"}
@@ -101,6 +103,26 @@ def statistics_norm(node: fx.Node) -> tuple[Normed, Found] | None:
     if not _is_eps(eps) or not isinstance(shape, tuple | list) or len(shape) != 1:
         return None
     return Normed(kind, eps, groups=given.get("num_groups"), channels=shape[0] or None), Found(operands, [node], eps)
+
+
+def _batch_norm(node: fx.Node) -> tuple[Normed, Found] | None:
+    """In training, with the count of batches that a module keeps just before it."""
+    given = arguments(node, ("input", *_BATCH_NORM, "training", "momentum", "eps"))
+    roles = {"input": "x", **_BATCH_NORM}
+    operands = {role: each for name, role in roles.items() if (each := given.pop(name, None)) is not None}
+    momentum, eps = given.get("momentum", 0.1), given.get("eps", 1e-5)
+    if not are_nodes(operands) or given.get("training") is not True or ("mean" in operands) != ("variance" in operands):
+        return None
+    if type(momentum) not in (int, float) or not abs(momentum) < 1e30 or not _is_eps(eps):
+        return None
+    before = node.prev
+    while before.op in ("placeholder", "get_attr"):
+        before = before.prev
+    count = before.args[0] if is_call(before, "add_", 2) and before.args[1] == 1 and not before.users else None
+    normed = Normed("batch", eps, momentum=float(momentum))
+    if isinstance(count, fx.Node) and count.op in ("placeholder", "get_attr") and count not in operands.values():
+        return normed, Found(operands | {"count": count}, [before, node], eps)
+    return normed, Found(operands, [node], eps)
 
 
 def _unit_norm(node: fx.Node) -> tuple[Normed, Found] | None:

@@ -46,6 +46,12 @@ class Normed:
     activation: Activation | None = None
     # Only convolutions read it, so nobody can tell how it lies in memory, or in which type under autocast.
     feeds_convolutions: bool = False
+    # How far a "batch" norm moves its running statistics.
+    momentum: float = 0.0
+    # The residual is the sum's first term, so PyTorch's result lies as it does.
+    residual_leads: bool = False
+    # How the result lies, unless that follows PyTorch. It does not bear on norms over the last axis.
+    channels_last: bool | None = None
 
     @property
     def axis(self) -> int:
@@ -54,6 +60,8 @@ class Normed:
     def suits(self, given: Mapping[str, Tensor]) -> bool:
         """Whether the kernels take these tensors, and are worth their launch."""
         x, affine = given["x"], [each for role, each in given.items() if role != "x"]
+        if self.kind == "batch" or given.keys() - {"x", "gain", "shift"}:
+            return False
         if x.dim() < 3 or any(each.dtype not in _TYPES or each.device != x.device for each in given.values()):
             return False
         channels, groups = x.shape[self.axis], 1 if self.groups is None else self.groups
@@ -88,7 +96,9 @@ class NormStep(Site):
         sample = self._as_written(corner.clone(), *tensors[1:])
         is_hidden = normed.feeds_convolutions and x.is_cuda
         last = axis == 1 and _is_channels_last(x if is_hidden else sample)
-        if sample.dtype not in _TYPES or not (is_hidden or last or sample.is_contiguous()):
+        if is_forced := axis == 1 and normed.channels_last is not None:
+            last = bool(normed.channels_last)
+        if sample.dtype not in _TYPES or not (is_hidden or is_forced or last or sample.is_contiguous()):
             return self._as_written(*tensors), self._as_written
         return run(normed, given, settings.autocast_type(sample) if is_hidden else sample.dtype, last)
 
