@@ -24,6 +24,8 @@ _PROBED = ("Pad", "MaxUnpool")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # These take the size of their result from the data, so inference cannot bound it; their inputs do.
 _SELECTING = ("NonZero", "Compress", "Unique", "Squeeze", "Slice", "Reshape")
+# ONNX Runtime writes these into diffusion models, and has no CPU kernel to probe. Each divides its input's last axis.
+_GPU_ONLY = {"GroupNorm": 1, "SkipGroupNorm": 1, "BiasAdd": 1, "BiasSplitGelu": 2}
 
 
 class Inference:
@@ -36,7 +38,7 @@ class Inference:
         """One for each of the node's. BadParameterError if the inputs do not suit it."""
         schema = self._schema(node)
         if schema is None:
-            return self._probe.outputs(node, inputs) or [UNKNOWN] * len(node.output)
+            return _of_gpu_operator(node, inputs) or self._probe.outputs(node, inputs) or [UNKNOWN] * len(node.output)
         if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
             return [Tensor.stored(node.attribute[0].t)]
         if node.op_type == "Shape" and (dims := inputs[0].dims) is not None:
@@ -104,6 +106,12 @@ class Inference:
             return [*map(_holding_sizes if any(each.sizes is not None for each in inputs) else Tensor.holding, results)]
         except Exception:  # The evaluator raises every kind. What depends on the value is then reported.
             return None
+
+
+def _of_gpu_operator(node: onnx.NodeProto, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    if node.domain != "com.microsoft" or node.op_type not in _GPU_ONLY or not (shape := inputs[0].shape):
+        return None
+    return [Tensor.of(inputs[0].element, (*shape[:-1], shape[-1] // _GPU_ONLY[node.op_type]))] * len(node.output)
 
 
 def _holding_sizes(sizes: np.ndarray) -> Tensor:
