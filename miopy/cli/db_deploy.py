@@ -61,15 +61,21 @@ def import_(
     files: Annotated[list[str], Argument(metavar="FILE...", help="Files from `miopy db export`; - is stdin.")],
     as_json: Json = False,
 ) -> None:
-    """Merge exports into the databases. Each solver keeps its faster record, and your pins stay."""
+    """Merge exports into the databases. Each solver keeps its faster record, and your pins stay.
+
+    Records for other devices are stored too, with a note. `miopy db compile` fails if none serves this one.
+    """
     read = [exports.decoded(_content(file), file) for file in files]
     offered, database = [record for each in read for record in each.records], open_database()
+    newer = sum(each.newer for each in read)
+    if not offered and not newer:
+        cause = "`miopy db export` found none in its home, or none for its --device"
+        raise NotFoundError(f"nothing was imported: there are no records in {', '.join(files)}; {cause}")
     thorough, machine = this_machine(), this_machine(len(offered))
     counts = Counter(database.merge(record, thorough.fits, machine.fits) for record in offered)
     if counts["unsaved"]:
         raise unwritten(database, counts["unsaved"])
     summary = {name: counts[name] for name in ("added", "improved", "kept", "unfit")}
-    newer = sum(each.newer for each in read)
     text = f"Read {db_output.count(len(offered), 'record')}: " + ", ".join(f"{n} {name}" for name, n in summary.items())
     db_output.print_summary({**summary, "newer_format": newer}, text, as_json)
     if newer:

@@ -239,6 +239,11 @@ def test_compile_fails_and_says_why_if_it_readies_nothing(db, found, home, tmp_p
         assert reason in db("compile", status=1)
 
 
+def test_importing_an_empty_export_fails(db, tmp_path):
+    db("export", tmp_path / "empty.json")
+    assert "there are no records in" in db("import", tmp_path / "empty.json", status=1)
+
+
 def test_records_of_another_core_count_are_compiled_and_unpinned(db, found, handle, tmp_path, monkeypatch):
     if not handle.device.is_cpu:
         pytest.skip("a GPU of another size is another device")
