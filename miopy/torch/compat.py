@@ -99,6 +99,14 @@ def has_function_modes(ignored: type | None = None) -> bool:
     return any(type(mode).__name__ != "DeviceContext" and type(mode) is not ignored for mode in modes)
 
 
+def checkpoint_frame() -> Any:
+    """Of the innermost non-reentrant checkpoint that is recording, if any. Backward will call its `recompute_fn`."""
+    pack = (_C._autograd._top_saved_tensors_default_hooks(False) or (None,))[0]
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    return next((each for cell in pack.__closure__ or () if hasattr(each := cell.cell_contents, "recompute_fn")), None)
+
+
 def is_ordinary(tensor: Any) -> bool:
     """Whether its values lie in memory that a kernel can read. Autograd's batched gradients and zeros have none."""
     return bool(
