@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from miopy.dispatch.arrays import openmp
@@ -12,15 +13,15 @@ from miopy.dispatch.arrays.host import allocate_result
 from miopy.dispatch.arrays.torch_cpu import as_tensor
 from miopy.dispatch.prepared import PreparedCall
 from miopy.runtime import environment
+from miopy.runtime.interface import Buffer
 from miopy.runtime.opencl import OpenCLStream, as_buffer
 from miopy.torch.sites import Shortcut
 
 
 def shortcut(backend: ArrayBackend, call: PreparedCall, names: Sequence[str], channels_last: bool) -> Shortcut:
     """For dense tensors of the types that the plan reads. It serves for as long as the call lives."""
-    stream, alive, rank = backend.stream, weakref.ref(call), len(call.shape)
+    stream, alive = backend.stream, weakref.ref(call)
     assert isinstance(stream, OpenCLStream)
-    order = (0, rank - 1, *range(1, rank - 1)) if channels_last else tuple(range(rank))
 
     def run(*tensors: Tensor) -> Tensor | None:
         environment.refuse_if_forked()
@@ -28,9 +29,9 @@ def shortcut(backend: ArrayBackend, call: PreparedCall, names: Sequence[str], ch
             return None
         buffers = kept.resident.copy()
         for name, tensor in zip(names, tensors, strict=True):
-            if not (address := tensor.data_ptr()) or address % tensor.itemsize:
+            if (buffer := buffer_of(stream, tensor)) is None:
                 return None
-            buffers[name] = stream.share((ctypes.c_char * tensor.nbytes).from_address(address))
+            buffers[name] = buffer
         result = allocate_result(kept)
         buffers[kept.result] = stream.share(as_buffer(result))
         with openmp.workers_asleep():
@@ -41,6 +42,17 @@ def shortcut(backend: ArrayBackend, call: PreparedCall, names: Sequence[str], ch
             except BaseException:
                 stream.finish()  # Even an interrupt must not free memory under a running kernel.
                 raise
-        return as_tensor(result.transpose(order))
+        return tensor_of(result, channels_last)
 
     return run
+
+
+def buffer_of(stream: OpenCLStream, tensor: Tensor) -> Buffer | None:
+    """It does not keep the tensor alive. None if no kernel can read that where it lies."""
+    if not (address := tensor.data_ptr()) or address % tensor.itemsize:
+        return None
+    return stream.share((ctypes.c_char * tensor.nbytes).from_address(address))
+
+
+def tensor_of(result: np.ndarray, channels_last: bool) -> Tensor:
+    return as_tensor(result.transpose(0, -1, *range(1, result.ndim - 1)) if channels_last else result)

@@ -1,11 +1,9 @@
 """Runs steps that follow each other, with no other call between them, behind one guard."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from miopy.dispatch.arrays import openmp
-from miopy.torch import channel_terms
+from miopy.torch import channel_terms, host_chain
 from miopy.torch.live import Bound, getter
 from miopy.torch.sites import Shortcut, Site
 
@@ -41,6 +39,8 @@ class Chain(Site):
 
 def _joined(links: Sequence[Link], bounds: Sequence[Bound], outputs: Sequence[int], inputs: int) -> Shortcut:
     """The terms of its batch norms and biases are worked out first, many layers to a launch."""
+    if bounds[0].binding.backend.engine.device.is_cpu:
+        return host_chain.joined(links, bounds, outputs, inputs)
     sources = [[link.reads[at] for at in bound.term_places] for link, bound in zip(links, bounds, strict=True)]
     early = [(at, each.terms) for at, each in enumerate(bounds) if each.terms and max(sources[at]) < inputs]
     folders: list[tuple[channel_terms.OnCuda, Callable[..., Any]]] = []
@@ -57,7 +57,6 @@ def _joined(links: Sequence[Link], bounds: Sequence[Bound], outputs: Sequence[in
         for at, (link, bound) in enumerate(zip(links, bounds, strict=True))
     ]
     results, blanks = getter(outputs), [None] * len(links)
-    cores = openmp.workers_asleep if bounds[0].binding.backend.engine.device.is_cpu else contextlib.nullcontext
 
     def shortcut(*tensors: Any) -> Any:
         values = [*tensors, *blanks]
@@ -65,13 +64,12 @@ def _joined(links: Sequence[Link], bounds: Sequence[Bound], outputs: Sequence[in
             values.append(terms := folder.shortcut(*read(values)))
             if terms is None:
                 return None
-        with cores():
-            for run, read, place, drops in steps:
-                values[place] = run(*read(values))
-                if values[place] is None:
-                    return None
-                for dropped in drops:
-                    values[dropped] = None
+        for run, read, place, drops in steps:
+            values[place] = run(*read(values))
+            if values[place] is None:
+                return None
+            for dropped in drops:
+                values[dropped] = None
         return results(values)
 
     return shortcut
