@@ -61,10 +61,7 @@ class Sample(NamedTuple):
 
 
 def layers_in(paths: list[Path]) -> list[dict[str, Any]]:
-    """The sweeps' layers, each with its peer's time if that was taken."""
-    lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
-    peers = {json.dumps(line["problem"]): line["peer_seconds"] for line in lines if "peer_seconds" in line}
-    return [line | {"peer_seconds": peers.get(json.dumps(line["problem"]))} for line in lines if "timings" in line]
+    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
 def samples_of(layers: list[dict[str, Any]]) -> Iterator[Sample]:

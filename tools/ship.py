@@ -1,7 +1,7 @@
 """Renews the H100's shipped records from sweeps.
 
     python -m tools.ship > layers.jsonl
-    python -m tools.sweep layers.jsonl sweep.jsonl --configs 20
+    python -m tools.sweep layers.jsonl sweep.jsonl --configs 20 --searches 0
     python -m tools.ship sweep.jsonl
 
 Without a sweep it lists the records' problems, and the sweep then times each one's config as its first choice. Another
@@ -38,7 +38,7 @@ def main() -> None:
         return
     for layer in layers_in(settings.sweeps):
         problem, timings = ConvProblem(**layer["problem"]), layer["timings"]
-        right = [each for each in timings if each["error"] is not None and each["error"] < _MOST_ERROR]
+        right = [each for each in timings if each["error"] < _MOST_ERROR]
         if not right or not (problem in records or settings.add):
             continue
         best = min(right, key=lambda each: each["seconds"])

@@ -1,43 +1,45 @@
-"""Times candidates for many layers on an NVIDIA GPU, and cuDNN beside them. Each line of the output is one layer.
+"""Races many layers against cuDNN by the method of `miopy bench`, and times the rivals of each one's untimed choice.
 
-    python -m tools.sweep layers.jsonl sweep.jsonl --configs 8 --peer
+    python -m tools.sweep layers.jsonl sweep.jsonl --configs 8 --rivals-below 0.9
 
-Every core compiles, and they take turns on the GPU. The first candidate is the untimed choice. Each result is compared
-whole with that of an older and simpler kernel, and a candidate that hangs or faults costs only its layer.
+Every core compiles and checks, and they take turns on the GPU. Each line of the output is one layer, whose first timing
+is the untimed choice. That is checked against the float64 reference, and each rival's whole result against its result.
+A candidate that hangs or faults costs only its layer. A line of the input may set any option for its own layer.
 """
 
 import argparse
-import contextlib
-import fcntl
 import json
+import math
 import multiprocessing
 import os
-import signal
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from tools import cudnn_gate
+
+if __name__ == "__main__":
+    cudnn_gate.install()
 
 import torch
 
 import miopy
-from miopy.activation import as_activation, parameter_array
-from miopy.bench import cuda_race, torch_peers
+from miopy.bench import cuda_race, races
+from miopy.bench.entrants import OURS, our_call
 from miopy.device import Device
-from miopy.plan import Plan
+from miopy.dispatch.arrays.torch_cpu import as_tensor
 from miopy.problem import ConvProblem
-from miopy.runtime.executable import Executable
 from miopy.search import candidates
-from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT, Candidate
+from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT, Candidate, FindResult
+from miopy.search.measure.verification import TrialData
 from miopy.solvers import registry
-from miopy.solvers.common.epilogue import PARAMETERS
 from miopy.solvers.space import Config
+from tools.turns import SharedCard
 
-_TRUSTED = ("ImplicitGemmMma", "Depthwise", "ImplicitGemm")
 # A solver is timed if its estimate is within this factor of the best.
 _REACH = 3.0
-_HANG_SECONDS = 6
 
 
 def candidates_of(
@@ -60,95 +62,80 @@ def candidates_of(
 
 
 class _Worker:
-    def __init__(self, settings: argparse.Namespace, running: Any) -> None:
-        self._settings, self._running = settings, running
-        self._engine = miopy.Handle(find_mode="fast")._current_cuda_engine()
-        self._stream = self._engine.runtime.timing_stream()
-        _distance(*[_random((8,), "float16")] * 2)  # Loads PyTorch's kernels while no one waits for it.
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with Path(self._settings.lock).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                signal.alarm(0)
+    def __init__(self, settings: argparse.Namespace) -> None:
+        self._settings, self._handle = settings, miopy.Handle(find_mode="fast")
+        self._engine = self._handle._current_cuda_engine(("torch",))
+        self._card = SharedCard(settings.lock)
 
     def measure(self, layer: dict[str, Any]) -> dict[str, Any]:
-        problem, engine, settings = ConvProblem(**layer["problem"]), self._engine, self._settings
-        heuristics = engine.finder.heuristics(problem, DEFAULT_WORKSPACE_LIMIT)
-        counts = (layer.get(name, getattr(settings, name)) for name in ("configs", "solvers"))
-        chosen = candidates_of(problem, engine.device, heuristics.first_choice(), *counts)
-        for name, config in layer.get("also", ()):
-            chosen.append(candidates.candidate_of(registry.solver_named(name), Config(config), problem, engine.device))
-        trusted = (
-            each for each in map(registry.solver_named, _TRUSTED) if not registry.refusal(each, problem, engine.device)
-        )
-        reference = Executable(heuristics.default(next(trusted)).plan, engine.compiler) if settings.check else None
-        executables = [Executable(each.plan, engine.compiler) for each in chosen]
-        lines = []
-        with self._turn():
-            buffers = {name: _random(problem.shape_of(name), problem.dtype_of(name)) for name in problem.inputs}
-            parameters = parameter_array(as_activation(problem.activation), problem.result_channels, "float32")
-            buffers[PARAMETERS] = torch.from_numpy(parameters).cuda()
-            result = buffers[problem.result] = _random(problem.shape_of(problem.result), problem.out_dtype)
-            expected = None
-            if reference is not None:
-                self._first_run(reference, buffers, result)
-                expected = result.clone()
-            for candidate, executable in zip(chosen, executables, strict=True):
-                self._running.value = f"{problem}: {candidate.solver.name} {candidate.config}".encode()[:500]
-                signal.alarm(_HANG_SECONDS)
-                run = self._first_run(executable, buffers, result)
-                line: dict[str, Any] = {"solver": candidate.solver.name, "config": dict(candidate.config)}
-                line |= {"error": None if expected is None else _distance(result, expected)}
-                line |= {"workspace_bytes": executable.workspace_bytes, "seconds": self._seconds(run, candidate.plan)}
-                lines.append(line)
-            del buffers, result, expected, run
+        began, self._card.held = time.monotonic(), 0.0
+        problem, settings = ConvProblem(**layer["problem"]), argparse.Namespace(**vars(self._settings) | layer)
+        first = self._engine.finder.heuristics(problem, DEFAULT_WORKSPACE_LIMIT).first_choice()
+        solver, data, race = self._compiled(first), TrialData(problem), races.Race()
+        cuda_race.on_cuda(data, self._handle, race, self._card, settings.searches, solver=solver)
+        if settings.queue:
+            self._on_queue(data, race)
+        peer = min((seconds for name, seconds in race.seconds.items() if not name.startswith(OURS)), default=None)
+        timings = [_line(first, race.seconds[OURS], math.inf if OURS in race.faults else 0.0)]
+        if (peer or 0) / race.seconds[OURS] < settings.rivals_below:
+            rivals = candidates_of(problem, self._engine.device, first, settings.configs, settings.solvers)[1:]
+            for name, config in layer.get("also", ()):
+                named = registry.solver_named(name)
+                rivals.append(candidates.candidate_of(named, Config(config), problem, self._engine.device))
+            timings += self._timed(data, solver, rivals) if rivals and OURS not in race.faults else []
         torch.cuda.empty_cache()
-        return layer | {"timings": lines}
+        spent = {"seconds_spent": time.monotonic() - began, "seconds_on_card": self._card.held}
+        measured = {"timings": timings, "peer_seconds": peer, "queue_seconds": race.seconds.get(races.QUEUE)}
+        return layer | measured | {"faults": race.faults} | spent
 
-    def _first_run(self, executable: Executable, buffers: dict[str, Any], result: torch.Tensor) -> Callable[[], None]:
-        result.view(torch.uint8).fill_(255)
-        torch.cuda.synchronize()
-        own = buffers | executable.pack(self._stream, buffers)
-        executable.run(self._stream, own)
-        self._stream.finish()
-        return lambda: executable.run(self._stream, own)
+    def _compiled(self, candidate: Candidate) -> FindResult:
+        self._engine.compiled(candidate)
+        return _forced(candidate)
 
-    def _seconds(self, run: Callable[[], None], plan: Plan) -> float:
-        """The least of a few, since another process's turn can begin in the middle of one."""
-        return min(self._stream.time(run, 4 if plan.seconds < 1e-4 else 3))
+    def _on_queue(self, data: TrialData, race: races.Race) -> None:
+        engine = self._handle._engine
+        engine.compiled(first := engine.finder.heuristics(data.problem, DEFAULT_WORKSPACE_LIMIT).first_choice())
+        with self._card.turn():
+            races.on_queue(data, self._handle, race, solver=_forced(first))
 
-    def peer(self, layer: dict[str, Any]) -> dict[str, Any]:
-        problem = ConvProblem(**layer["problem"])
-        with self._turn(), torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=problem.math == "tf32"):
-            tensors = {name: _random(problem.shape_of(name), problem.dtype_of(name)) for name in problem.inputs}
-            graphs = [cuda_race.Graph(entrant.run) for entrant in torch_peers.entrants(problem, tensors)]
-            seconds = min((graph.seconds() for graph in graphs for _ in range(3)), default=None)
-        return layer | {"peer_seconds": seconds}
-
-
-def _random(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.float16, device="cuda").uniform_(-1, 1).to(getattr(torch, dtype))
-
-
-def _distance(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return float(torch.dist(result, expected, float("inf")) / expected.norm(float("inf")))
+    def _timed(self, data: TrialData, first: FindResult, rivals: list[Candidate]) -> list[dict[str, Any]]:
+        tensors = {name: as_tensor(array).cuda() for name, array in data.tensors.items()}
+        first_run, *runs = (
+            our_call(data.problem, tensors, data.activation, self._handle, solver=each)
+            for each in (first, *map(self._compiled, rivals))
+        )
+        with self._card.turn():
+            expected, lines = first_run().float(), []
+            for rival, graph in zip(rivals, map(cuda_race.Graph, runs), strict=True):
+                seconds = min(graph.seconds() for _ in range(3))
+                error = (graph.result.float() - expected).abs().max() / expected.abs().max()
+                lines.append(_line(rival, seconds, float(error)))
+        return lines
 
 
-def _work(settings: argparse.Namespace, layers: list[Any], counters: Any, running: Any, is_peer: bool) -> None:
-    worker, taken = _Worker(settings, running), counters[is_peer]
+def _forced(candidate: Candidate) -> FindResult:
+    return FindResult(candidate.solver.name, candidate.config, 0.0, candidate.plan.workspace_bytes)
+
+
+def _line(candidate: Candidate, seconds: float, error: float) -> dict[str, Any]:
+    chosen = {"solver": candidate.solver.name, "config": dict(candidate.config), "origin": candidate.origin.name}
+    planned = {"workspace_bytes": candidate.plan.workspace_bytes, "estimate": candidate.plan.seconds}
+    return chosen | planned | {"seconds": seconds, "error": error}
+
+
+def _work(settings: argparse.Namespace, layers: list[Any], taken: Any, running: Any) -> None:
+    worker = _Worker(settings)
     while True:
         with taken.get_lock():
-            place, taken.value = taken.value, taken.value + 1
-        if place >= len(layers):
+            running.value, taken.value = taken.value, taken.value + 1
+        if running.value >= len(layers):
             return
-        while is_peer and place >= counters[False].value:  # Else it would take most turns.
-            time.sleep(0.05)
-        running.value = json.dumps(layers[place]).encode()[:500]
-        line = (worker.peer if is_peer else worker.measure)(layers[place])
+        try:
+            line = worker.measure(layers[running.value])
+        except (miopy.MiopyError, torch.OutOfMemoryError) as error:
+            print(f"{layers[running.value]}: {error}", file=sys.stderr)
+            torch.cuda.synchronize()  # After a fault this ends the process, and a new one takes over.
+            continue
         with settings.output.open("a") as output:
             output.write(json.dumps(line) + "\n")
 
@@ -157,35 +144,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("layers", type=Path, help="lines with a problem each, as tools.layers writes them")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--configs", type=int, default=6, help="how many of the likeliest solver's")
-    parser.add_argument("--solvers", type=int, default=4, help="how many solvers' defaults")
-    parser.add_argument("--peer", action="store_true", help="time cuDNN too, on lines of its own")
-    parser.add_argument("--no-check", dest="check", action="store_false")
+    parser.add_argument("--configs", type=int, default=6, help="how many of the likeliest solver's are rivals")
+    parser.add_argument("--solvers", type=int, default=4, help="how many solvers' defaults are rivals")
+    parser.add_argument("--rivals-below", type=float, default=math.inf, help="time them only below this ratio")
+    parser.add_argument("--searches", type=int, default=cuda_race.SEARCHES, help="cuDNN's at most; 0 leaves it out")
+    parser.add_argument("--queue", action="store_true", help="time the OpenCL queue too")
     parser.add_argument("--seconds", type=float, default=3600)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     settings = parser.parse_args()
     layers = [json.loads(line) for line in settings.layers.read_text().splitlines()]
     context, deadline = multiprocessing.get_context("fork"), time.monotonic() + settings.seconds
-    counters = {is_peer: context.Value("i", 0) for is_peer in (False, True)}
+    taken = context.Value("i", 0)
 
-    def start(is_peer: bool) -> tuple[Any, Any, bool]:
-        running = context.Array("c", 512)
-        arguments = (settings, layers, counters, running, is_peer)
-        (process := context.Process(target=_work, args=arguments, daemon=True)).start()
-        return process, running, is_peer
+    def start() -> tuple[Any, Any]:
+        running = context.Value("i", -1)
+        (process := context.Process(target=_work, args=(settings, layers, taken, running), daemon=True)).start()
+        return process, running
 
     with tempfile.NamedTemporaryFile() as lock:
-        settings.lock, failures = lock.name, 0
-        workers = [start(settings.peer and not place) for place in range(settings.workers)]
-        while (
-            any(each[0].is_alive() for each in workers) and time.monotonic() < deadline and failures < 2 * len(workers)
-        ):
+        settings.lock, failures = Path(lock.name), 0
+        workers = [start() for _ in range(settings.workers)]
+        while any(each[0].is_alive() for each in workers) and time.monotonic() < deadline and failures < len(workers):
             time.sleep(0.2)
-            for place, (process, running, is_peer) in enumerate(workers):
+            for place, (process, running) in enumerate(workers):
                 if process.exitcode:
-                    print(f"ended with {process.exitcode}: {running.value.decode()}", flush=True)
-                    workers[place], failures = start(is_peer), failures + 1
-    print(f"began {min(counters[False].value, len(layers))} of {len(layers)} layers")
+                    print(f"ended with {process.exitcode} on line {running.value + 1}", file=sys.stderr)
+                    workers[place], failures = start(), failures + 1
+        for process, _ in workers:
+            process.kill()
+    print(f"began {min(taken.value, len(layers))} of {len(layers)} layers")
 
 
 if __name__ == "__main__":

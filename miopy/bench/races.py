@@ -5,6 +5,7 @@ import itertools
 import statistics
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyopencl.array as cl_array
 
@@ -101,7 +102,7 @@ def _turn(entrant: Entrant) -> float:
     return statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps[1:]))
 
 
-def on_queue(data: TrialData, handle: Handle, race: Race) -> None:
+def on_queue(data: TrialData, handle: Handle, race: Race, **options: Any) -> None:
     """Device time on pyopencl arrays: ten calls back to back on a profiling queue, gaps included."""
     problem, stream = data.problem, handle._engine.runtime.timing_stream()
     assert isinstance(stream, OpenCLStream)
@@ -110,7 +111,7 @@ def on_queue(data: TrialData, handle: Handle, race: Race) -> None:
         for name, array in data.tensors.items()
     }
     out = cl_array.empty(stream.queue, problem.shape_of(problem.result), data.result_dtype)
-    entrant = Entrant(QUEUE, our_call(problem, arrays, data.activation, handle, out=out), handle._to_host)
+    entrant = Entrant(QUEUE, our_call(problem, arrays, data.activation, handle, out=out, **options), handle._to_host)
     race.check(entrant, _warmed(entrant), data)
     samples = []
     for _ in range(_ROUNDS):
