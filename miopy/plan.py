@@ -128,3 +128,11 @@ class Plan:
     @property
     def seconds(self) -> float:
         return sum(launch.seconds for launch in self.launches)
+
+
+def renamed(plan: Plan, old: str, new: str) -> Plan:
+    """With another buffer in one's place."""
+    launches = (
+        replace(each, buffers=tuple(new if name == old else name for name in each.buffers)) for each in plan.launches
+    )
+    return replace(plan, launches=tuple(launches))

@@ -1,14 +1,16 @@
 """ConvProblem: everything that decides which kernel runs."""
 
 import math
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, PrivateAttr, SerializerFunctionWrapHandler, model_serializer
 
-from miopy import arguments, dtypes, layouts
-from miopy.activation import EXACT_ON_INTEGERS, activation_name
+from miopy import arguments, dtypes, extras, layouts, problem_checks
+from miopy.activation import activation_name
 from miopy.arguments import Padding, Shape
 from miopy.errors import BadParameterError
+from miopy.extras import Extras
 from miopy.layouts import Extents
 
 # Tensors keep their forward names in every direction: the operands in the order of the call, then the result.
@@ -18,6 +20,8 @@ TENSORS = {
     "backward_weights": ("y", "x", "w"),
     "backward_bias": ("y", "b"),
 }
+# The tensors of the result's shape that an epilogue adds.
+RESIDUALS = ("residual", "addend")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 MATH_MODES = ("default", "strict", "tf32", "bf16")
 
@@ -54,6 +58,7 @@ class ConvProblem(BaseModel):
     deterministic: bool = False
     packed_weights: bool = False
     scale: bool = False
+    _extras: Extras = PrivateAttr(default_factory=Extras)
 
     def __init__(
         self,
@@ -83,7 +88,7 @@ class ConvProblem(BaseModel):
         x_shape, w_shape = arguments.shape("x_shape", x_shape), arguments.shape("w_shape", w_shape)
         rank = spatial_rank(w_shape)
         layout, weight_layout = layouts.resolve(layout, weight_layout, rank)
-        _check_axes(x_shape, w_shape, layout)
+        problem_checks.check_axes(x_shape, w_shape, layout)
         direction = arguments.choice("direction", direction, [*TENSORS])
         stride = arguments.per_axis("stride", stride, rank, 1)
         dilation = arguments.per_axis("dilation", dilation, rank, 1)
@@ -127,20 +132,26 @@ class ConvProblem(BaseModel):
             packed_weights=arguments.flag("packed_weights", packed_weights),
             scale=arguments.flag("scale", scale),
         )
-        self._check_channels()
-        self._check_extents()
-        self._check_types()
+        problem_checks.check(self, self._padded_sizes(), spans(self.w_extents.spatial, dilation))
 
     @model_serializer(mode="wrap")
     def _as_earlier_releases_read_it(self, serialize: SerializerFunctionWrapHandler) -> Any:
         return {name: value for name, value in serialize(self).items() if name != "scale" or value}
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
-        super().__setstate__(state | {"__dict__": state["__dict__"] | {"scale": state["__dict__"].get("scale", False)}})
+        fields = state["__dict__"] | {"scale": state["__dict__"].get("scale", False)}
+        private = state.get("__pydantic_private__") or {"_extras": extras.NONE}
+        super().__setstate__(state | {"__dict__": fields, "__pydantic_private__": private})
 
-    def replace(self, **changes: Any) -> Self:
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """The kernel cache tells problems apart by their repr."""
+        yield from super().__repr_args__()
+        if self._extras != extras.NONE:
+            yield "extras", self._extras
+
+    def replace(self, **changes: Any) -> "ConvProblem":
         """A checked copy with some fields changed. The others keep their values, defaulted or not."""
-        return type(self)(**(dict(self) | changes))
+        return with_extras(type(self)(**(dict(self) | changes)), self._extras)
 
     @property
     def x_extents(self) -> Extents:
@@ -173,7 +184,8 @@ class ConvProblem(BaseModel):
     @property
     def inputs(self) -> tuple[str, ...]:
         """The operands, and then the tensors that the epilogue reads."""
-        return (*self.operands, *(name for name in ("scale", "bias", "residual") if getattr(self, name)))
+        steps = (name for name in ("scale", "bias", "residual") if getattr(self, name))
+        return (*self.operands, *steps, *["addend"] * (self.residual and self._extras.addend))
 
     @property
     def has_epilogue(self) -> bool:
@@ -187,14 +199,14 @@ class ConvProblem(BaseModel):
         """The shape of "x", "w", "y", "b" (a bias's gradient), "scale", "bias" or "residual"."""
         if tensor in ("b", "scale", "bias"):
             return (self.result_channels,)
-        if tensor == "residual":
+        if tensor in RESIDUALS:
             return self.shape_of(self.result)
         return self.x_shape if tensor == "x" else self.w_shape if tensor == "w" else self.y_shape
 
     def dtype_of(self, tensor: str) -> str:
         if tensor in ("scale", "bias"):
-            return self.activation_dtype if self.scale else self.accumulator
-        if tensor == "residual":
+            return self.activation_dtype if self.scale else self._extras.bias_dtype or self.accumulator
+        if tensor in RESIDUALS:
             return self.residual_dtype or self.out_dtype
         if tensor == self.result:
             return self.out_dtype
@@ -249,7 +261,8 @@ class ConvProblem(BaseModel):
             "weight_layout": layouts.resolve(self.layout, None, len(self.stride))[1],
         }
         unusual = [(name, value) for name, value in self if value != usual.get(name, value)]
-        return " ".join(words + [name if value is True else f"{name}={value}" for name, value in unusual])
+        words += [name if value is True else f"{name}={value}" for name, value in unusual]
+        return " ".join(words + self._extras.words)
 
     def _integer_accumulator(self, usual: str) -> str:
         """32 bits where they suffice or the result has no more, and no sign where the sums need its bit."""
@@ -269,72 +282,20 @@ class ConvProblem(BaseModel):
     def _padded_sizes(self) -> Shape:
         return tuple(size + sum(pair) for size, pair in zip(self.x_extents.spatial, self.padding, strict=True))
 
-    def _check_channels(self) -> None:
-        x, w = self.x_extents, self.w_extents
-        if min(x.channels, *x.spatial) < 1 or min(self.w_shape) < 1:
-            raise BadParameterError(f"x has shape {self.x_shape} and w {self.w_shape}; only the batch axis may be 0")
-        if x.channels % self.groups or w.outer % self.groups:
-            raise BadParameterError(
-                f"groups is {self.groups}; it must divide the {x.channels} input channels of x "
-                f"({self.layout}) and the {w.outer} output channels of w ({self.weight_layout})"
-            )
-        if w.channels * self.groups != x.channels:
-            raise BadParameterError(
-                f"w has shape {self.w_shape} ({self.weight_layout}), so {w.channels} input channels per group; "
-                f"x has shape {self.x_shape} ({self.layout}), so with groups={self.groups} it needs "
-                f"{x.channels // self.groups}"
-            )
 
-    def _check_extents(self) -> None:
-        padded, span = self._padded_sizes(), spans(self.w_extents.spatial, self.dilation)
-        if any(size < needed for size, needed in zip(padded, span, strict=True)):
-            raise BadParameterError(
-                f"the filter w spans {span} cells with its dilation, but x is {padded} with its padding; "
-                "the filter must fit in the padded input"
-            )
-        for size, pair in zip(self.x_extents.spatial, self.padding, strict=True):
-            most = {"reflect": size - 1, "circular": size}.get(self.padding_mode, arguments.LARGEST_SIZE)
-            if max(pair) > most:
-                raise BadParameterError(
-                    f"padding is {self.padding}; on an axis of {size}, padding_mode={self.padding_mode!r} "
-                    f"takes at most {most}"
-                )
-        padded_elements = max(self.x_extents.outer, 1) * self.x_extents.channels * math.prod(padded)
-        elements = max(padded_elements, self.elements_of("w"), self.elements_of("y"))
-        if elements > arguments.LARGEST_SIZE:
-            raise BadParameterError(
-                f"x {self.x_shape}, w {self.w_shape} and padding {self.padding} make a tensor of {elements} "
-                f"elements; the limit is {arguments.LARGEST_SIZE}"
-            )
+def extras_of(problem: ConvProblem) -> Extras:
+    return problem._extras
 
-    def _check_types(self) -> None:
-        exact = self.accumulator not in dtypes.FLOATS
-        if self.out_dtype == "bool":
-            raise BadParameterError("out_dtype is bool; it must be a float or an integer type")
-        if exact and self.direction != "forward":
-            raise BadParameterError(
-                f"dtype is {self.dtype} with {self.w_dtype}; integers convolve forward only, so "
-                f"{self.direction} needs a float type such as float32"
-            )
-        if dtypes.FLOAT8 in (self.dtype, self.w_dtype) and self.direction != "forward":
-            raise BadParameterError(
-                f"dtype is {self.dtype} with {self.w_dtype}; float8 convolves forward only, so {self.direction} needs "
-                "a wider type such as bfloat16"
-            )
-        if self.layout == layouts.QUADS and (self.dtype not in dtypes.BYTES or self.direction != "forward"):
-            raise BadParameterError(
-                f"layout is NCHW4 with {self.dtype}, {self.direction}; it takes int8 or uint8, forward"
-            )
-        if self.activation not in (None, *EXACT_ON_INTEGERS) and self.activation_dtype not in dtypes.FLOATS:
-            raise BadParameterError(
-                f"activation is {self.activation} with out_dtype {self.out_dtype}; on integers, anything but "
-                "relu and clip needs a float out_dtype such as float32"
-            )
-        if self.result in ("w", "b") and (self.has_epilogue or self.packed_weights):
-            raise BadParameterError(
-                f"direction is {self.direction}; scale, bias, residual, activation and packed_weights need forward "
-                "or backward_data"
-            )
+
+def with_extras(problem: ConvProblem, wanted: Extras) -> ConvProblem:
+    """Less those that belong to a bias or a residual which the problem does not have."""
+    if wanted == problem._extras:
+        return problem
+    bias_dtype = wanted.bias_dtype if problem.bias and not problem.scale else None
+    copy = problem.model_copy()
+    copy._extras = wanted._replace(bias_dtype=bias_dtype, addend=wanted.addend and problem.residual)
+    problem_checks.check_extras(copy, copy._extras)
+    return copy
 
 
 def spatial_rank(w_shape: Shape) -> int:
@@ -348,15 +309,6 @@ def spatial_rank(w_shape: Shape) -> int:
 def spans(taps: Shape, dilation: Shape) -> Shape:
     """How many input cells a filter covers on each axis."""
     return tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
-
-
-def _check_axes(x_shape: Shape, w_shape: Shape, layout: str) -> None:
-    if len(x_shape) != len(layout):
-        raise BadParameterError(
-            f"x has shape {x_shape}; with w of shape {w_shape} it needs the {len(layout)} axes {layout}"
-        )
-    if layout == layouts.QUADS and x_shape[-1] != 4:
-        raise BadParameterError(f"x has shape {x_shape}; layout NCHW4 needs a last axis of 4")
 
 
 def _named_padding(name: str, sizes: Shape, span: Shape, stride: Shape) -> Padding:

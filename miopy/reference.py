@@ -1,17 +1,17 @@
 """The convolution in plain NumPy, in float64 or 64-bit integers: the oracle that kernels are checked against.
 
-Tensors go by their forward names ("x", "w", "y", "scale", "bias", "residual") and are in the problem's layouts.
+Tensors go by their forward names ("x", "w", "y", "scale", "bias", "residual", "addend"), in the problem's layouts.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from miopy import dtypes, layouts
 from miopy.activation import Activation, as_activation, parameter_array
-from miopy.problem import ConvProblem
+from miopy.problem import RESIDUALS, ConvProblem, extras_of
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -26,7 +26,9 @@ _NUMPY_PAD_MODES: dict[str, Any] = {
 def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | None = None) -> np.ndarray:
     """The problem's whole result, before rounding to its `out_dtype`."""
     wide = wide_type(problem)
-    given = {name: channels_first(problem, name, tensors[name]).astype(wide) for name in problem.operands}
+    given = {
+        name: as_multiplied(problem, name, channels_first(problem, name, tensors[name])) for name in problem.operands
+    }
     if problem.direction == "backward_bias":
         return np.asarray(given["y"].sum(axis=(0, *range(2, given["y"].ndim))))
 
@@ -58,10 +60,19 @@ def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | No
     extents = {"x": x, "w": w, "y": y}[problem.result]
     sums = flat[problem.result].reshape(extents.outer, extents.channels, *extents.spatial)
     channels = np.arange(extents.channels).reshape(-1, *[1] * len(extents.spatial))
-    residual = channels_first(problem, "residual", tensors["residual"]) if problem.residual else None
-    result = finish(problem, sums, channels, tensors, residual, activation)
+    residuals = [channels_first(problem, name, tensors[name]) for name in problem.inputs if name in RESIDUALS]
+    result = finish(problem, sums, channels, tensors, residuals, activation)
     order = layouts.permutation(layouts.data_layouts(len(x.spatial))[0], _layout_of(problem, problem.result))
     return np.ascontiguousarray(result.transpose(order))
+
+
+def as_multiplied(problem: ConvProblem, operand: str, values: np.ndarray) -> np.ndarray:
+    """Any of an operand's values in the wide type, after the activation that comes before the convolution."""
+    if operand == problem.operands[0] and (activation := extras_of(problem).input_activation):
+        with np.errstate(invalid="ignore", over="ignore"):
+            activated = _activate(values.astype(np.float64), np.zeros((), int), activation)
+        values = dtypes.convert(activated, problem.dtype)
+    return values.astype(wide_type(problem))
 
 
 def wide_type(problem: ConvProblem) -> type[np.generic]:
@@ -108,7 +119,7 @@ def finish(
     sums: np.ndarray,
     channels: np.ndarray,
     tensors: Tensors,
-    residual: np.ndarray | None,
+    residuals: Sequence[np.ndarray],
     activation: Activation | None,
 ) -> np.ndarray:
     """The epilogue, for sums that belong to the given result channels."""
@@ -119,9 +130,11 @@ def finish(
         sums = sums + dtypes.as_addend(tensors["bias"], problem.dtype_of("bias")).astype(sums.dtype)[channels]
     if problem.activation_dtype in dtypes.FLOATS:
         sums = sums.astype(np.float64)
-    if residual is not None:
+    for residual in residuals:
         sums = sums + dtypes.as_addend(residual, sums.dtype.name)
     with np.errstate(invalid="ignore", over="ignore"):
+        if (factor := extras_of(problem).factor) != 1:
+            sums = sums * factor
         return _activate(sums, channels, activation or as_activation(problem.activation))
 
 

@@ -7,7 +7,7 @@ from miopy.arguments import Shape
 from miopy.dispatch.prepared import CallKey, Options, Spec
 from miopy.errors import BadParameterError
 from miopy.layouts import Extents
-from miopy.problem import ConvProblem, spans, spatial_rank
+from miopy.problem import ConvProblem, spans, spatial_rank, with_extras
 
 _ARGUMENTS = {
     "forward": ("x", "w"),
@@ -48,6 +48,8 @@ def describe(key: CallKey) -> tuple[ConvProblem, Shape]:
     if kind == "transpose":
         settings |= _transposed_geometry(axes, key.target, options)
     problem = ConvProblem(**settings)
+    if key.extras:
+        problem = with_extras(problem, key.extras)
 
     if names[0] == "dy" and first_shape != axes.as_given(problem.y_shape):
         raise BadParameterError(

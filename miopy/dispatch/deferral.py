@@ -135,7 +135,7 @@ class Deferral:
             variant = universal.variant_of(problem, device)
             if (plan := universal.stand_in(problem, device, variant, limit)) is None:
                 return None
-            sources = [self._source(variant, plan)] * len(plan.launches) if variant else compiler.sources(plan)
+            sources = self._sources_of(variant, plan) if variant else compiler.sources(plan)
             plain = candidates.Candidate(DirectGeneral(), Config(), plan)
             if not (self._is_right(variant) if variant else self._finder.vetting.passes(problem, plain)):
                 return None
@@ -143,6 +143,13 @@ class Deferral:
             known = Serving(Executable(Rendered.of(plan, sources), compiler), loss, is_deferred=True)
             remember(self._stand_ins, (problem, limit, False), known, 512)
         return known
+
+    def _sources_of(self, variant: universal.Variant, plan: Plan) -> list[Source]:
+        """An input's activation has a launch of its own, ahead of the universal ones."""
+        own = tuple(each for each in plan.launches if each.kernel == plan.launches[-1].kernel)
+        ahead = plan.launches[: -len(own)]
+        sources = self._engine.compiler.kept_sources(Plan(ahead)) if ahead else []
+        return sources + [self._source(variant, Plan(own))] * len(own)
 
     def _source(self, variant: universal.Variant, plan: Plan) -> Source:
         if variant not in self._sources:

@@ -10,6 +10,7 @@ import numpy as np
 from miopy import dtypes
 from miopy.arguments import Shape
 from miopy.dispatch.demand import Demand, Serving
+from miopy.extras import Extras
 from miopy.problem import ConvProblem
 from miopy.runtime.executable import Executable
 from miopy.runtime.interface import Buffers
@@ -57,6 +58,7 @@ class CallKey(NamedTuple):
     layer: int | None = None
     # `(None, number)` for a plain number.
     scale: Spec | None = None
+    extras: Extras | None = None
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -73,7 +75,7 @@ class PreparedCall:
     strides: Shape
     size: int
     dtype: np.dtype[Any]
-    # The type that the scale and the bias are read in: the accumulators', unless those are scaled integers.
+    # The type that the scale and the bias are read in: as a rule, the accumulators'.
     accumulator: str
     # Whether it was made for a caller who would not wait, and so may be another than the find mode's choice.
     is_deferred: bool = False

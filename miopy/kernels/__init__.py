@@ -1,12 +1,14 @@
 """OpenCL C templates, and the one function that renders them."""
 
 import functools
+import math
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from miopy import dtypes
 from miopy.device import Device
@@ -66,6 +68,13 @@ def _listed(pattern: str, numbers: Iterable[int]) -> str:
     return ", ".join(pattern.replace("#", str(number)) for number in numbers)
 
 
+def _literal(value: float, dtype: str) -> str:
+    """A float's constant in C."""
+    with np.errstate(over="ignore"):
+        rounded = float(dtypes.NUMPY[dtype].type(value))
+    return repr(rounded).replace("inf", "INFINITY") + "f" * (dtype == "float32" and math.isfinite(rounded))
+
+
 def _c_type(dtype: str, width: int = 1) -> str:
     return dtypes.TYPES[dtype].c_storage + _lanes(width)
 
@@ -83,4 +92,5 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         c_type=_c_type, lanes=_lanes, listed=_listed, size_of=dtypes.size_of, FLOATS=dtypes.FLOATS, HALVES=dtypes.HALVES
     )
+    environment.filters["literal"] = _literal
     return environment

@@ -12,6 +12,8 @@ from miopy.problem import ConvProblem
 from miopy.solvers import registry
 from miopy.solvers.base import Solver
 from miopy.solvers.common.grid import fill_zero
+from miopy.solvers.extending import is_built_in as is_built_in
+from miopy.solvers.extending import plan_of, solvers_workspace
 from miopy.solvers.space import Config
 
 DEFAULT_WORKSPACE_LIMIT = 256 << 20
@@ -62,12 +64,8 @@ class Candidate:
             version=self.solver.version,
             config=dict(self.config),
             time_ms=seconds * 1e3,
-            workspace_bytes=self.plan.workspace_bytes,
+            workspace_bytes=solvers_workspace(self.plan),
         )
-
-
-def is_built_in(solver: Solver) -> bool:
-    return type(solver).__module__.startswith("miopy.solvers.")
 
 
 def check_buffer(name: str, shape: tuple[int, ...], nbytes: int, device: Device) -> None:
@@ -109,13 +107,13 @@ def candidate_of(solver: Solver, config: Config, problem: ConvProblem, device: D
         elements = problem.elements_of(problem.result)
         plan = Plan((fill_zero(problem.result, problem.out_dtype, elements, device),) if elements else ())
     else:
-        plan = solver.plan(problem, device, config)
+        plan = plan_of(solver, config, problem, device)
     return Candidate(solver, config, plan if problem.packed_weights else plan.packing_each_call())
 
 
 def fits(plan: Plan, device: Device, limit: int) -> bool:
     largest = max([plan.workspace_bytes, *plan.packed.values()])
-    return plan.workspace_bytes <= limit and largest <= device.max_buffer_bytes
+    return solvers_workspace(plan) <= limit and largest <= device.max_buffer_bytes
 
 
 def within_limit(solver: Solver, config: Config, problem: ConvProblem, device: Device, limit: int) -> Candidate:
@@ -150,7 +148,7 @@ def trusted_candidate(timing: Timing, problem: ConvProblem, device: Device) -> C
     candidate = stored_candidate(timing.solver, timing.config, problem, device)
     if candidate is None or candidate.solver.version != timing.version:
         return None
-    return candidate if candidate.plan.workspace_bytes == timing.workspace_bytes else None
+    return candidate if solvers_workspace(candidate.plan) == timing.workspace_bytes else None
 
 
 def still_fits(line: Setting, problem: ConvProblem, device: Device | None) -> bool:

@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from miopy.device import Device
 from miopy.errors import BadParameterError, MiopyWarning
 from miopy.problem import ConvProblem
+from miopy.solvers import extending
 from miopy.solvers.base import Solver
 from miopy.solvers.cpu.depthwise_gradient import DepthwiseGradient
 from miopy.solvers.cpu.depthwise_planes import DepthwisePlanes
@@ -110,6 +111,9 @@ def solver_named(name: object) -> Solver:
 
 def refusal(solver: Solver, problem: ConvProblem, device: Device) -> str | None:
     """Why the solver may not run the problem: its own reason, or a trait that the problem rules out."""
+    if reason := extending.why_not(solver, problem):
+        return reason
+    problem = extending.as_seen_by(solver, problem)
     reason = solver.why_not(problem, device) or solver.traits(problem).why_not(problem)
     if reason is None and problem.scale and solver not in _BUILT_IN:
         # A plug-in that knows nothing of scales would accept the problem, and leave the scale out.

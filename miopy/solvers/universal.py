@@ -6,6 +6,7 @@ registry, since nothing would choose them for speed.
 
 import functools
 import math
+import struct
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,13 +14,13 @@ from miopy import dtypes, layouts
 from miopy.activation import DEFAULTS
 from miopy.device import Device
 from miopy.plan import Launch, Plan, RunTime
-from miopy.problem import ConvProblem
+from miopy.problem import RESIDUALS, ConvProblem
 from miopy.solvers.base import Solver, Traits
-from miopy.solvers.common import split_k
+from miopy.solvers.common import input_activation, split_k
 from miopy.solvers.common.contraction import Contraction, contractions, operands_of
 from miopy.solvers.common.cost import gpu_cycle_seconds
 from miopy.solvers.common.direct_general import direct_plan
-from miopy.solvers.common.epilogue import PARAMETERS, Epilogue, Step, epilogue_of
+from miopy.solvers.common.epilogue import KINDS, PARAMETERS, Epilogue, Step, epilogue_of
 from miopy.solvers.common.geometry import geometry_of
 from miopy.solvers.common.grid import balanced, ceil_div, round_up
 from miopy.solvers.generic.direct_general import DirectGeneral
@@ -27,6 +28,8 @@ from miopy.solvers.nvidia.tensor_cores import warp_context
 from miopy.solvers.space import Config
 
 _TYPES = ("float32", *dtypes.HALVES)
+# In the order of `bias_of` in kernels/common/universal.cl.
+_BIAS_TYPES = ("float32", "float16", "bfloat16")
 _STEPS = ("scale", "bias", "residual")
 # A problem that sets any other field is left to the solvers.
 _FIELDS = {"residual_dtype", "activation", "math", "deterministic", "packed_weights", *_STEPS}
@@ -72,8 +75,8 @@ def stand_in(problem: ConvProblem, device: Device, variant: Variant | None, limi
     """The universal plan, or without a variant the definition itself. None if a compile would be quicker."""
     if variant:
         plan = universal_plan(problem, device, variant, limit)
-        return plan if plan.seconds < _SLOWEST_SECONDS else None
-    plan = direct_plan(problem, device, border_only=False)
+        return input_activation.ensured(plan, problem, device) if plan.seconds < _SLOWEST_SECONDS else None
+    plan = input_activation.ensured(direct_plan(problem, device, border_only=False), problem, device)
     plan = plan.with_run_time_sizes({(launch.kernel, name) for launch in plan.launches for name in launch.sizes})
     return plan if plan.seconds < _SLOWEST_SECONDS / 10 and not DirectGeneral().why_not(problem, device) else None
 
@@ -84,8 +87,10 @@ def universal_plan(problem: ConvProblem, device: Device, variant: Variant, limit
     elements, launches, splits = problem.elements_of(problem.result), [], 1
     present: dict[str, str] = {step.kind: step.buffer for step in epilogue.steps}
     # The result stands in for each buffer that the kernel will not touch.
-    tail = (*(present.get(kind, problem.result) for kind in _STEPS), PARAMETERS if epilogue.has_parameters else None)
-    switches = {f"HAS_{kind.upper()}": kind in present for kind in _STEPS} | {
+    tail = (*(present.get(kind, problem.result) for kind in KINDS), PARAMETERS if epilogue.has_parameters else None)
+    switches = {f"HAS_{kind.upper()}": kind in present for kind in KINDS} | {
+        "BIAS_TYPE": _BIAS_TYPES.index(problem.dtype_of("bias")),
+        "FACTOR_BITS": struct.unpack("i", struct.pack("f", epilogue.factor))[0],
         "ACTIVATION": [*DEFAULTS].index(problem.activation or "identity"),
         "A_IS_ONES": problem.result == "b",
         "ELEMENTS": elements,
@@ -124,7 +129,7 @@ def universal_plan(problem: ConvProblem, device: Device, variant: Variant, limit
 
 @functools.lru_cache(maxsize=64)
 def _blank_launch(variant: Variant, device: Device) -> Launch:
-    steps = (Step("scale", "", "float32"), Step("bias", "", "float32"), Step("residual", "", variant.residual_dtype))
+    steps = tuple(Step(kind, "", variant.residual_dtype if kind in RESIDUALS else "float32") for kind in KINDS)
     epilogue = Epilogue("", variant.out_dtype, "float32", "float32", steps, "prelu")
     context = {"a_dtype": variant.a_dtype, "b_dtype": variant.b_dtype, "epilogue": epilogue}
     context["activations"] = [replace(epilogue, activation=name) for name in DEFAULTS]

@@ -15,6 +15,8 @@ from miopy.api.running import OPERANDS, prepared
 from miopy.api.weights import Weights
 from miopy.dispatch.arrays.backend import ArrayBackend
 from miopy.dispatch.prepared import CallKey, PreparedCall
+from miopy.errors import BadParameterError
+from miopy.extras import Extras
 from miopy.runtime import environment
 from miopy.torch import compat, host, observing
 from miopy.torch.geometry import Geometry, as_laid_out, as_result, in_memory_order
@@ -23,6 +25,8 @@ from miopy.torch.sites import Shortcut
 
 # Makes a tensor fit for a kernel.
 Adapter = Callable[[Tensor], Tensor]
+# The types of bias that kernels widen themselves.
+NARROW_BIASES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,9 @@ class Convolving:
     settings: Settings
     padding_mode: str = "zeros"
     activation: Activation | None = None
+    # As in Extras. The others follow from the tensors.
+    input_activation: Activation | None = None
+    factor: float = 1.0
 
     def run(
         self, tensors: Mapping[str, Tensor], packed: Mapping[str, Tensor] | None = None, weights: Weights | None = None
@@ -76,7 +83,14 @@ class Convolving:
         options = self.geometry.options(padding_mode=self.padding_mode, math=math, deterministic=deterministic)
         epilogue = (specs.get("bias"), specs.get("residual"), None, self.activation)
         layer = None if weights is None else weights.number
-        return CallKey(self.kind, first, second, target, *epilogue, options, layer=layer, scale=specs.get("scale"))
+        rest: dict[str, Any] = {"layer": layer, "scale": specs.get("scale"), "extras": self._extras(specs, first[1])}
+        return CallKey(self.kind, first, second, target, *epilogue, options, **rest)
+
+    def _extras(self, specs: Mapping[str, Any], dtype: torch.dtype) -> Extras:
+        if "addend" in specs and specs["addend"] != specs.get("residual"):
+            raise BadParameterError(f"the addend is {specs['addend']}; it must be like the residual")
+        bias_dtype = NARROW_BIASES.get(specs["bias"][1]) if "bias" in specs and dtype.is_floating_point else None
+        return Extras(bias_dtype, self.input_activation, "addend" in specs, self.factor)
 
 
 @dataclass(frozen=True)

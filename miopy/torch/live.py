@@ -14,11 +14,12 @@ from miopy.api.running import OPERANDS
 from miopy.dispatch.arrays.torch_cpu import refuse_if_freed
 from miopy.solvers.common.epilogue import PARAMETERS
 from miopy.torch import channel_terms
-from miopy.torch.binding import Adapter, Binding, Convolving, adapter
+from miopy.torch.binding import NARROW_BIASES, Adapter, Binding, Convolving, adapter
 from miopy.torch.channel_terms import Terms
 
 # Makes one operand of a launch from all of a call's tensors.
 Source = Callable[[Sequence[Tensor]], Tensor]
+_TERMS = ("scale", "bias")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Bound:
 
     def reading(self, offsets: Mapping[str, int] | None) -> Callable[..., Any]:
         """With the offsets of its terms, the shortcut takes the tensor that holds them last."""
-        operands = {**self.operands, **dict.fromkeys(_term_names(self.terms), -1)}
+        operands = {**self.operands, **dict.fromkeys(_TERMS if self.terms else (), -1)}
         launch, is_current = self.binding.shortcut([*operands], offsets), self.is_current
         places = [each for each in operands.values() if isinstance(each, int)]
         if len(places) == len(operands):
@@ -81,10 +82,10 @@ def run(
     operands, tensors = sources(convolving, given, dtype, channels), [*given.values()]
     wide, places = wide_type(dtype), {name: place for place, name in enumerate(given)}
     roles, terms, made = [role for role in channel_terms.ROLES if role in given], None, {}
-    if roles == ["bias"] and not _is_for_kernel(given["bias"], first, channels, wide):
-        operands["bias"] = _source(
-            places["bias"], adapter(given["bias"], wide, False) if dtype.is_floating_point else None
-        )
+    if roles == ["bias"]:
+        bias = given["bias"]
+        read_as = bias.dtype if bias.dtype in NARROW_BIASES and wide == torch.float32 else wide
+        operands["bias"] = _source(places["bias"], adapter(bias, read_as, False) if dtype.is_floating_point else None)
     elif roles and first.is_cuda and wide == torch.float32:
         terms = Terms.of(given, channels, eps)
         made = _terms_on_cuda(convolving, terms, [given[role] for role in roles])
@@ -127,20 +128,8 @@ def _source(place: int, adapt: Adapter | None) -> int | Source:
     return place if adapt is None else lambda tensors: adapt(tensors[place])
 
 
-def _is_for_kernel(bias: Tensor, first: Tensor, channels: int, wide: torch.dtype) -> bool:
-    """Whether our own kernel should widen it, which takes the host less time than PyTorch's."""
-    is_half = bias.dtype in (torch.float16, torch.bfloat16) and wide == torch.float32
-    return (
-        is_half and first.is_cuda and bias.device == first.device and (bias.shape, bias.stride()) == ((channels,), (1,))
-    )
-
-
-def _term_names(terms: Terms | None) -> tuple[str, ...]:
-    return () if terms is None else ("bias",) if terms.roles == ["bias"] else ("scale", "bias")
-
-
 def _terms_on_cuda(convolving: Convolving, terms: Terms, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     folder = channel_terms.on_cuda(resolved(convolving.settings.handle)._backend_of(tensors[0]), [terms])
     with torch.cuda.device(tensors[0].device):
         values = folder.shortcut(*tensors)
-    return {name: values[folder.offsets(0)[name] // 4 :][: terms.channels] for name in _term_names(terms)}
+    return {name: values[folder.offsets(0)[name] // 4 :][: terms.channels] for name in _TERMS}

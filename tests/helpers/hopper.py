@@ -2,6 +2,7 @@
 
 import miopy
 from miopy.solvers import registry
+from tests.helpers.strategies import with_random_extras
 from tests.helpers.support import make_problem
 
 _SIZES = {1: (8, 50, 64, 136, 301), 2: (3, 7, 8, 12, 16, 19), 3: (2, 3, 4, 8)}
@@ -27,6 +28,7 @@ def random_case(generator, device, most_flops=2e7):
             problem = make_problem(*shapes, pick([False, True]), pick([None, None, 0, 1, 2]), math="tf32", **settings)
         except miopy.BadParameterError:
             continue
+        problem = with_random_extras(problem)
         solver = registry.solvers()["WeightGradientTma" if direction == "backward_weights" else "ImplicitGemmHalo"]
         if problem.flops > most_flops or registry.refusal(solver, problem, device):
             continue

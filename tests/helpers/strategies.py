@@ -5,8 +5,10 @@ import random
 from hypothesis import strategies as st
 
 import miopy
+from miopy import dtypes
 from miopy.activation import DEFAULTS
-from miopy.problem import PADDING_MODES
+from miopy.extras import Extras
+from miopy.problem import PADDING_MODES, with_extras
 from tests.helpers.support import make_problem
 
 DIRECTIONS = ("forward", "forward", "backward_data", "backward_weights")
@@ -59,4 +61,14 @@ def random_problem(
         except miopy.BadParameterError:
             continue
         if problem.flops <= 2e7 and accept(problem):
-            return problem
+            return with_random_extras(problem)
+
+
+def with_random_extras(problem):
+    """For half of the float problems that have an epilogue. The problem is their seed."""
+    pick = random.Random(str(problem)).choice
+    if not problem.has_epilogue or not {problem.dtype, problem.out_dtype} <= {*dtypes.FLOATS} or pick([False, True]):
+        return problem
+    before = pick([None, None, "leaky_relu", pick([name for name in DEFAULTS if name != "prelu"])])
+    bias_dtype, factor = pick([None, *dtypes.HALVES]), pick([1, 1, 1 / 3, -2])
+    return with_extras(problem, Extras(bias_dtype, before and miopy.Activation(before), pick([False, True]), factor))

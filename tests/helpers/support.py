@@ -13,6 +13,7 @@ import miopy
 from miopy import dtypes, layouts, reference
 from miopy.activation import as_activation, parameter_array
 from miopy.bench.entrants import our_call
+from miopy.problem import extras_of, with_extras
 from miopy.runtime.executable import Executable
 from miopy.search.candidates import candidate_of
 from miopy.solvers import registry
@@ -112,14 +113,18 @@ def assert_within_bound(problem, tensors, result, traits=None, label=""):
         np.testing.assert_array_equal(result, dtypes.convert(expected, problem.out_dtype), err_msg=label)
         return
     sizes = {name: np.abs(array.astype(np.float64)) for name, array in tensors.items()}
-    plain = problem.replace(activation=None)
-    magnitude = reference.convolve(plain, sizes)
+    extras, first = extras_of(problem), problem.operands[0]
+    sizes[first] = np.abs(reference.as_multiplied(problem, first, tensors[first]).astype(np.float64))
+    plain = with_extras(problem.replace(activation=None), extras._replace(input_activation=None))
+    magnitude = np.abs(reference.convolve(plain, sizes))
     terms = problem.elements_of("w") if problem.result in "xy" else problem.elements_of("y")
     roundoff = dtypes.UNIT_ROUNDOFF
     relative = (math.sqrt(terms / problem.result_channels) + 8) * roundoff[problem.activation_dtype]
     if traits.winograd:  # An element's error then follows the whole tile's magnitude.
         magnitude = 8 * magnitude.max(initial=0)
     relative += {None: 0, "tf32": 2.0**-11, "bf16": 2.0**-7}[traits.reduced_precision] + traits.short_sums * 2.0**-8
+    if extras.input_activation:  # An activated value next to a tie may round either way.
+        relative += max(roundoff[problem.dtype], 16 * roundoff[problem.activation_dtype]) / 2
     bound = 2 * relative * magnitude + 16 * roundoff[problem.activation_dtype] * bool(problem.activation)
     if traits.fft:
         bound += 32 * roundoff[problem.accumulator] * largest_possible_sum(problem, sizes)

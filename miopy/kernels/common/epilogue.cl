@@ -1,4 +1,4 @@
-{# The one way that accumulators leave a kernel: the epilogue's steps, its activation, and one rounding.
+{# The one way that accumulators leave a kernel: the epilogue's steps, its factor, its activation, and one rounding.
    The residual may be the result's own buffer, so each element is read just before it is written. #}
 {% from "common/activation.cl" import activator with context %}
 {% from "common/elements.cl" import converted, fetched, reader, writer with context %}
@@ -22,18 +22,28 @@ typedef struct {
 
 {# Defines `name(result, offset, channel, sum, exists)`: the steps, for `width` adjacent elements of one channel or
    `across_channels`. Where they do not exist, `offset` is not used. Integers stay exact for as long as they can.
-   `result` is a struct of `pointers`, in which those of the `held` kinds of step are to local memory. #}
+   `result` is a struct of `pointers`, in which those of the `held` kinds of step are to local memory, where a bias is
+   wide. #}
 {% macro stepper(name, epilogue, width, across_channels, aligned, pointers="Result", held=()) %}
 {% set value_t = c_type(epilogue.activation_dtype, width) %}
 {% set exact = epilogue.steps[:1] | selectattr("kind", "eq", "bias") | list %}
+{% set bias = epilogue.step("bias") %}
+{% set widens_bias = bias and bias.dtype in HALVES and "bias" not in held %}
 {% macro per_channel(step) -%}
-{{ fetched("result.%s + channel" % step.kind, step.dtype, width if across_channels else 1, aligned,
-           "local" if step.kind in held else "global") }}
+{% if step.kind == "bias" and widens_bias -%}
+{{ name }}_bias(result.bias + channel)
+{%- else -%}
+{{ fetched("result.%s + channel" % step.kind, "float32" if step.dtype in HALVES else step.dtype,
+           width if across_channels else 1, aligned, "local" if step.kind in held else "global") }}
+{%- endif %}
 {%- endmacro %}
-{% if epilogue.residual %}
-{{ reader(name ~ "_residual", epilogue.residual.dtype, epilogue.activation_dtype, width, aligned,
-          "local" if "residual" in held else "global") }}
+{% if widens_bias %}
+{{ reader(name ~ "_bias", bias.dtype, epilogue.accumulator, width if across_channels else 1, aligned) }}
 {% endif %}
+{% for step in epilogue.residuals %}
+{{ reader(name ~ "_" ~ step.kind, step.dtype, epilogue.activation_dtype, width, aligned,
+          "local" if step.kind in held else "global") }}
+{% endfor %}
 INLINE {{ value_t }} {{ name }}({{ pointers }} result, index_t offset, index_t channel,
                                 {{ c_type(epilogue.accumulator, width) }} sum, bool exists) {
 {% for step in exact %}
@@ -41,13 +51,13 @@ INLINE {{ value_t }} {{ name }}({{ pointers }} result, index_t offset, index_t c
 {% endfor %}
     {{ value_t }} value = {{ converted("sum", epilogue.accumulator, epilogue.activation_dtype, width) }};
 {% for step in epilogue.steps if step not in exact %}
-{% if step.kind == "residual" %}
-    value += {{ name }}_residual_if(result.residual + offset, exists);
+{% if step in epilogue.residuals %}
+    value += {{ name }}_{{ step.kind }}_if(result.{{ step.kind }} + offset, exists);
 {% else %}
     value {{ "*=" if step.kind == "scale" else "+=" }} {{ per_channel(step) }};
 {% endif %}
 {% endfor %}
-    return value;
+    return value{{ " * " ~ epilogue.factor | literal(epilogue.activation_dtype) if epilogue.factor != 1 else "" }};
 }
 {% endmacro %}
 

@@ -14,6 +14,8 @@ typedef {{ c_type("float32", WIDTH) }} float_v;
 {{ reader("read_a", a_dtype, "float32") }}
 {{ reader("read_b", b_dtype, "float32") }}
 {{ reader("read_residual", epilogue.residual.dtype, "float32") }}
+{{ reader("read_float16", "float16", "float32") }}
+{{ reader("read_bfloat16", "bfloat16", "float32") }}
 {{ writer("write_result", epilogue.dtype, "float32") }}
 
 // Beyond GEMM M or K: a position that is out of bounds whatever is added to it.
@@ -54,10 +56,21 @@ INLINE Block block_of(Sizes sizes) {
 {{ activator("activate_" ~ each.activation, each, WIDTH, false) }}
 {% endfor %}
 
+INLINE float bias_of(Result result, Sizes sizes, int channel) {
+    global const ushort *const narrow = (global const ushort *)result.bias + channel;
+    return BIAS_TYPE == 0 ? result.bias[channel] : BIAS_TYPE == 1 ? read_float16(narrow) : read_bfloat16(narrow);
+}
+
+INLINE float residual_at(Result result, Sizes sizes, int offset) {
+    const float residual = read_residual_if(result.residual + offset, HAS_RESIDUAL);
+    return HAS_ADDEND ? residual + read_residual(result.addend + offset) : residual;
+}
+
 INLINE float_v finished(Result result, Sizes sizes, int channel, float_v value, float_v residual) {
     if (HAS_SCALE) value *= result.scale[channel];
-    if (HAS_BIAS) value += result.bias[channel];
+    if (HAS_BIAS) value += bias_of(result, sizes, channel);
     if (HAS_RESIDUAL) value += residual;
+    value *= as_float(FACTOR_BITS);
     switch (ACTIVATION) {
 {% for each in activations %}
         case {{ loop.index0 }}: return activate_{{ each.activation }}(result, channel, value);

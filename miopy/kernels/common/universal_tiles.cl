@@ -23,8 +23,7 @@ INLINE bool is_inside(Sizes sizes, int4 place) {
 // `row` is the offset in C of the element's place along GEMM M.
 INLINE void store(global float *copies, Result result, Sizes sizes, int split, int group, int row, int n, float sum) {
     const int offset = C_FIRST + group * C_GROUP + n * C_N + row;
-    const float residual = read_residual_if(result.residual + offset, HAS_RESIDUAL);
-    const float value = finished(result, sizes, group * N_COUNT + n, sum, residual);
+    const float value = finished(result, sizes, group * N_COUNT + n, sum, residual_at(result, sizes, offset));
     if (SPLITS > 1) copies[split * ELEMENTS + offset] = value;
     else write_result(result.out + offset, value);
 }

@@ -71,7 +71,7 @@ OUT_OF_LINE void compute(global const a_t *a, global const b_t *b, global float 
             FloatLanes values = { (float_v)(0) };
             if (HAS_RESIDUAL)
                 NO_UNROLL for (int i = 0; i < lanes; i++)
-                    values.each[i] = read_residual(result.residual + (start + offsets[i]));
+                    values.each[i] = residual_at(result, sizes, start + offsets[i]);
             values.all = finished(result, sizes, block.group * N_COUNT + block.n + n, sums[n][v], values.all);
             NO_UNROLL for (int i = 0; i < lanes; i++)
                 if (SPLITS > 1) copies[block.split * ELEMENTS + start + offsets[i]] = values.each[i];

@@ -6,12 +6,14 @@
    the columns of their row, or ALONG_ROWS four warps trade 16 columns of their block.
 
    What the epilogue's steps read is copied to local memory while the tile is multiplied: the values of its columns
-   for each four warps, and if it HOLDS_RESIDUAL each lane's own vectors of that.
+   for each four warps, and if it HOLDS_RESIDUAL each lane's own vectors of the residuals.
 
    The kernel defines Tile, Spot, `row_spot` and `column_spot`, and gives STORE_BYTES of local memory as `room`. #}
 {% from "common/epilogue.cl" import finisher, stepper with context %}
-{% set per_column = epilogue.steps | rejectattr("kind", "eq", "residual") | list %}
-{% set held = ["scale", "bias"] + ["residual"] * HOLDS_RESIDUAL %}
+{% from "common/elements.cl" import reader with context %}
+{% set per_column = epilogue.steps | reject("in", epilogue.residuals) | list %}
+{% set narrow_bias = per_column | selectattr("dtype", "in", HALVES) | first | default(none) %}
+{% set held = ["scale", "bias"] + ["residual", "addend"] * HOLDS_RESIDUAL %}
 {{ finisher("finish", epilogue, STORE_WIDTH, ACROSS_CHANNELS, true) }}
 
 #define VECTORS (TILE_N / 2 / STORE_WIDTH)
@@ -56,8 +58,11 @@ INLINE Spot spot_of(Sizes sizes, Tile tile, int m, int vector) {
 
 {% if epilogue.steps %}
 typedef struct {
-{% for step in epilogue.steps %}
-    {{ "local" if step.kind in held else "global const" }} {{ c_type(step.dtype) }} *{{ step.kind }};
+{% for step in per_column %}
+    local float *{{ step.kind }};
+{% endfor %}
+{% for step in epilogue.residuals %}
+    {{ "local" if HOLDS_RESIDUAL else "global const" }} {{ c_type(step.dtype) }} *{{ step.kind }};
 {% endfor %}
 } Terms;
 {{ stepper("apply_steps", epilogue, STORE_WIDTH, ACROSS_CHANNELS, true, "Terms", held) }}
@@ -68,17 +73,32 @@ INLINE Terms terms_in(local uchar *room, Result result) {
 {% for step in per_column %}
     terms.{{ step.kind }} = columns + ({{ loop.index0 }} * WARPS_M / 4 + get_local_id(0) / 128) * TILE_N;
 {% endfor %}
+{% for step in epilogue.residuals %}
 {% if HOLDS_RESIDUAL %}
-    terms.residual =
-        (local {{ c_type(epilogue.residual.dtype) }} *)(columns + {{ per_column | length }} * WARPS_M / 4 * TILE_N);
-{% elif epilogue.residual %}
-    terms.residual = result.residual;
+    terms.{{ step.kind }} = {{ loop.index0 }} * TILE_M * TILE_N
+        + (local {{ c_type(step.dtype) }} *)(columns + {{ per_column | length }} * WARPS_M / 4 * TILE_N);
+{% else %}
+    terms.{{ step.kind }} = result.{{ step.kind }};
 {% endif %}
+{% endfor %}
     return terms;
 }
 
 INLINE uint held_place(int m, int vector) {
     return ((m * VECTORS + vector) * WARPS_M * 32 + (uint)get_local_id(0)) * STORE_WIDTH;
+}
+{% endif %}
+
+{% if narrow_bias %}
+// A copy takes a whole word, so a 16-bit bias arrives in one half of its place. Each work-item widens what it copied.
+{{ reader("read_narrow_bias", narrow_bias.dtype, "float32", space="private") }}
+INLINE void widen_bias(local float *bias, Sizes sizes, Tile tile) {
+    UNROLL for (uint first = 0; first < TILE_N; first += 128) {
+        const uint column = first + get_local_id(0) % 128, channel = column_spot(sizes, tile, column).channel;
+        if (column >= TILE_N) continue;
+        const ushort bits = as_uint(bias[column]) >> channel % 2 * 16;
+        bias[column] = read_narrow_bias(&bits);
+    }
 }
 {% endif %}
 
@@ -94,17 +114,23 @@ INLINE void start_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Si
         const index_t channel = column_spot(sizes, tile, min(column, TILE_N - 1u)).channel;
 {% for step in per_column %}
         if (column < TILE_N)
+{% if step == narrow_bias %}
+            copy_word_async(terms.bias + column, result.bias + (channel & ~1), 2 + (channel & 1) * 2);
+{% else %}
             copy_async4(shared_address((local uchar *)(terms.{{ step.kind }} + column)),
                         result.{{ step.kind }} + channel, true);
+{% endif %}
 {% endfor %}
     }
 {% endif %}
 {% if HOLDS_RESIDUAL %}
     FOR_EACH_VECTOR(m, vector) {
         const Spot spot = spot_of(sizes, tile, m, vector);
-        copy_async{{ STORE_WIDTH * size_of(epilogue.residual.dtype) }}(
-            shared_address((local uchar *)(terms.residual + held_place(m, vector))),
-            result.residual + (spot.exists ? spot.offset : 0), spot.exists);
+{% for step in epilogue.residuals %}
+        copy_async{{ STORE_WIDTH * size_of(step.dtype) }}(
+            shared_address((local uchar *)(terms.{{ step.kind }} + held_place(m, vector))),
+            result.{{ step.kind }} + (spot.exists ? spot.offset : 0), spot.exists);
+{% endfor %}
     }
 {% endif %}
     commit_copies();
@@ -116,6 +142,8 @@ INLINE Vector stepped(const acc_t *accumulators, Result result, local uchar *roo
 {% if epilogue.steps %}
     values.all = apply_steps(terms_in(room, result), HOLDS_RESIDUAL ? held_place(m, vector) : spot.offset,
                              start_of(vector).y, values.all, HOLDS_RESIDUAL || spot.exists);
+{% elif epilogue.factor != 1 %}
+    values.all = finish_steps(result, spot.offset, spot.channel, values.all, spot.exists);
 {% endif %}
     return values;
 }
@@ -125,6 +153,7 @@ INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Si
     FOR_EACH_ACCUMULATOR(m, i) pin_accumulator(&accumulators[m][i]);
     {{ "stage(accumulators, (local float *)room);" if STAGED else "" }}
     {{ "AWAIT_COPIES(0);" if epilogue.steps else "" }}
+    {{ "widen_bias(terms_in(room, result).bias, sizes, tile);" if narrow_bias else "" }}
     {{ "sync_four_warps();" if per_column else "" }}
 {% set reads_first = epilogue.residual and not HOLDS_RESIDUAL %}
 {% if reads_first %}

@@ -81,6 +81,12 @@ INLINE void await_round(shared_t signal, uint parity) {
                  :: "r"(signal), "r"(parity) : "memory");
 }
 
+// Copies the first 2 or 4 bytes of a word in the background, and zeros for the others.
+INLINE void copy_word_async(local float *to, global const ushort *from, uint bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :: "r"(shared_address((local uchar *)to)), "l"(from), "r"(bytes) : "memory");
+}
+
 INLINE void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 INLINE void sync_four_warps(void) {
     asm volatile("bar.sync %0, 128;" :: "r"(1 + (uint)get_local_id(0) / 128) : "memory");

@@ -24,6 +24,9 @@ INLINE void init_signal(shared_t signal, uint arrivals) {}
 INLINE void arrive(shared_t signal) {}
 INLINE void arrive_announcing(shared_t signal, uint bytes) {}
 INLINE void await_round(shared_t signal, uint parity) {}
+INLINE void copy_word_async(local float *to, global const ushort *from, uint bytes) {
+    *to = as_float(upsample(bytes == 4 ? from[1] : (ushort)0, from[0]));
+}
 INLINE void sync_warp(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 INLINE void sync_four_warps(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 INLINE uint warp_number(void) { return get_local_id(0) / 32; }

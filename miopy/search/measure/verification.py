@@ -7,7 +7,7 @@ import numpy as np
 
 from miopy import dtypes, layouts, reference
 from miopy.activation import Activation, as_activation, parameter_array
-from miopy.problem import ConvProblem
+from miopy.problem import RESIDUALS, ConvProblem, extras_of
 from miopy.solvers.base import Traits
 from miopy.solvers.common.epilogue import PARAMETERS
 
@@ -85,6 +85,10 @@ class TrialData:
         if traits.reduced_precision:
             summing += 6 * math.sqrt(depth) * roundoff["tf32" if traits.reduced_precision == "tf32" else "bfloat16"]
         summing += traits.short_sums * math.sqrt(depth) * 2.0**-9
+        extras = extras_of(problem)
+        if extras.input_activation:  # The few activated values next to a tie may round either way.
+            summing += 4 * roundoff[problem.dtype]
+        summing *= max(abs(extras.factor), 1)
         relative = roundoff.get(problem.out_dtype, 0) + 16 * roundoff.get(problem.activation_dtype, 0)
         whole_step = problem.out_dtype not in dtypes.FLOATS and problem.activation_dtype in dtypes.FLOATS
         return np.asarray(2 * summing * term + relative * (np.abs(self._expected) + 1) + whole_step)
@@ -116,10 +120,15 @@ def reference_at(
     layout = problem.weight_layout if problem.result == "w" else layouts.output_layout(problem.layout)
     shape = problem.shape_of(problem.result)
     cells = [layouts.by_role(tuple(map(int, np.unravel_index(place, shape))), layout) for place in places]
-    sums = np.array([np.vdot(*(part.astype(wide) for part in _factors(problem, given, cell))) for cell in cells])
+    sums = np.array([_sum(problem, given, cell) for cell in cells])
     channels = np.array([cell.channels for cell in cells])
-    residual = tensors["residual"].reshape(-1)[places] if problem.residual else None
-    return reference.finish(problem, sums, channels, tensors, residual, activation)
+    residuals = [tensors[name].reshape(-1)[places] for name in problem.inputs if name in RESIDUALS]
+    return reference.finish(problem, sums, channels, tensors, residuals, activation)
+
+
+def _sum(problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents) -> Any:
+    pairs = zip(problem.operands, _factors(problem, given, cell), strict=True)
+    return np.vdot(*(reference.as_multiplied(problem, name, values) for name, values in pairs))
 
 
 def _factors(problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents) -> tuple[np.ndarray, np.ndarray]:

@@ -1,26 +1,28 @@
 """Where a kernel's accumulators go, and what happens to them on the way (kernels/common/epilogue.cl)."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from miopy.activation import DEFAULTS
 from miopy.dtypes import FLOATS
-from miopy.problem import ConvProblem
+from miopy.problem import RESIDUALS, ConvProblem, extras_of
 
 PARAMETERS = "activation"
+Kind = Literal["scale", "bias", "residual", "addend"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 class Step(NamedTuple):
     """One thing that is done to an accumulator, and the buffer that it reads for that."""
 
-    kind: Literal["scale", "bias", "residual"]
+    kind: Kind
     buffer: str
     dtype: str
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The steps in their order, then the activation, and one rounding to `dtype` in `buffer`."""
+    """The steps in their order, then the factor, the activation, and one rounding to `dtype` in `buffer`."""
 
     buffer: str
     dtype: str
@@ -28,6 +30,7 @@ class Epilogue:
     activation_dtype: str
     steps: tuple[Step, ...] = ()
     activation: str | None = None
+    factor: float = 1.0
 
     @staticmethod
     def raw(buffer: str, accumulator: str, adding: bool = False) -> "Epilogue":
@@ -42,6 +45,11 @@ class Epilogue:
     @property
     def residual(self) -> Step | None:
         return self.step("residual")
+
+    @property
+    def residuals(self) -> list[Step]:
+        """The steps that read a tensor like the result."""
+        return [step for step in self.steps if step.kind in RESIDUALS]
 
     @property
     def is_per_channel(self) -> bool:
@@ -78,7 +86,7 @@ class Epilogue:
 
 
 def epilogue_of(problem: ConvProblem) -> Epilogue:
-    kinds: tuple[Literal["scale", "bias", "residual"], ...] = ("scale", "bias", "residual")
-    steps = tuple(Step(kind, kind, problem.dtype_of(kind)) for kind in kinds if kind in problem.inputs)
+    inputs = problem.inputs
+    steps = tuple(Step(kind, kind, problem.dtype_of(kind)) for kind in KINDS if kind in inputs)
     types = (problem.out_dtype, problem.accumulator, problem.activation_dtype)
-    return Epilogue(problem.result, *types, steps, problem.activation)
+    return Epilogue(problem.result, *types, steps, problem.activation, extras_of(problem).factor)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Plan
-from miopy.problem import ConvProblem
+from miopy.problem import ConvProblem, extras_of
 from miopy.solvers.common import split_k
 from miopy.solvers.common.cost import least_bytes
 from miopy.solvers.common.direct_general import border_plan
@@ -76,7 +76,8 @@ class Pipeline:
         size, config = dtypes.size_of(self.problem.dtype_of("residual")), self.config
         if not self.problem.residual or config.splits > 1 or size * self.store.width not in (4, 8, 16):
             return None
-        return replace(self, store=self.store._replace(residual_bytes=config.tile_m * config.tile_n * size))
+        count = 1 + extras_of(self.problem).addend
+        return replace(self, store=self.store._replace(residual_bytes=config.tile_m * config.tile_n * size * count))
 
     @functools.cached_property
     def rings(self) -> Rings | None:
@@ -160,7 +161,7 @@ class Pipeline:
             store,
             self.tiles,
             _least_bytes(self.problem)
-            + self.problem.residual * self.problem.bytes_of("residual")
+            + (self.problem.residual + extras_of(self.problem).addend) * self.problem.bytes_of("residual")
             + 4 * (config.splits - 1) * window.pixels * window.phases * source.columns,
             config.tile_m * config.tile_n,
             result_size,

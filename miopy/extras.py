@@ -1,0 +1,28 @@
+"""What a network's layer may ask of a convolution's kernels, beyond what the public calls can."""
+
+from typing import NamedTuple
+
+from miopy.activation import Activation
+
+
+class Extras(NamedTuple):
+    """A problem carries them beside its fields, so records, pins and logged lines hold with them and without.
+
+    With all of them, a result is `activation(factor * (conv(input_activation(x)) + bias + residual + addend))`.
+    """
+
+    # A 16-bit type, in place of the accumulators'. Only without a scale.
+    bias_dtype: str | None = None
+    # Any but prelu. Its values are rounded to the input's type, and the padding comes after it.
+    input_activation: Activation | None = None
+    # A second tensor like the residual.
+    addend: bool = False
+    factor: float = 1.0
+
+    @property
+    def words(self) -> list[str]:
+        unusual = ((name, value) for name, value in self._asdict().items() if value != self._field_defaults[name])
+        return [name if value is True else f"{name}={value}" for name, value in unusual]
+
+
+NONE = Extras()

@@ -1,0 +1,47 @@
+"""A solver's plan, with the shared launches that do those of a problem's extras which its own kernels do not."""
+
+from dataclasses import replace
+
+from miopy import dtypes, extras
+from miopy.device import Device
+from miopy.plan import Plan, renamed
+from miopy.problem import ConvProblem, extras_of, with_extras
+from miopy.solvers.base import Solver
+from miopy.solvers.common import input_activation
+from miopy.solvers.common.copying import StridedView, copy_launch
+from miopy.solvers.space import Config
+
+_WIDE_BIAS = "wide_bias"
+
+
+def is_built_in(solver: Solver) -> bool:
+    return type(solver).__module__.startswith("miopy.solvers.")
+
+
+def as_seen_by(solver: Solver, problem: ConvProblem) -> ConvProblem:
+    """A plug-in knows nothing of extras."""
+    return problem if is_built_in(solver) else with_extras(problem, extras.NONE)
+
+
+def why_not(solver: Solver, problem: ConvProblem) -> str | None:
+    wanted = extras_of(problem)
+    if (wanted.addend or wanted.factor != 1) and not is_built_in(solver):
+        return "it takes neither a second residual nor a factor"
+    return None
+
+
+def plan_of(solver: Solver, config: Config, problem: ConvProblem, device: Device) -> Plan:
+    seen = as_seen_by(solver, problem)
+    plan = solver.plan(seen, device, config)
+    if seen is not problem and extras_of(problem).bias_dtype:
+        shape, wide = problem.shape_of("bias"), seen.dtype_of("bias")
+        views = StridedView.dense("bias", problem.dtype_of("bias"), shape), StridedView.dense(_WIDE_BIAS, wide, shape)
+        widening = Plan((copy_launch(shape, *views, device),), {_WIDE_BIAS: shape[0] * dtypes.size_of(wide)})
+        plan = widening + renamed(plan, "bias", _WIDE_BIAS)
+    return input_activation.ensured(plan, problem, device)
+
+
+def solvers_workspace(plan: Plan) -> int:
+    """What limits and records count. The shared launches fill tensors that the network would otherwise have made."""
+    own = {name: size for name, size in plan.scratch.items() if name not in (input_activation.BUFFER, _WIDE_BIAS)}
+    return replace(plan, scratch=own).workspace_bytes
