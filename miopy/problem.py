@@ -274,10 +274,7 @@ class ConvProblem(BaseModel):
                 return "int32"
             largest = product * math.prod(self.w_shape) // self.w_extents.outer
             return "int32" if largest < 2**31 and self.out_dtype not in dtypes.BEYOND_INT32 else "int64"
-        if product < 2**63 or self.out_dtype == "int64" or not {*pair} <= {*dtypes.UNSIGNED}:
-            return "int64"
-        may_be_negative = self.bias or (self.residual and self.dtype_of("residual") not in dtypes.UNSIGNED)
-        return "int64" if may_be_negative and (self.activation or self.out_dtype != "uint64") else "uint64"
+        return "uint64" if product >= 2**63 and self.out_dtype != "int64" and {*pair} <= {*dtypes.UNSIGNED} else "int64"
 
     def _padded_sizes(self) -> Shape:
         return tuple(size + sum(pair) for size, pair in zip(self.x_extents.spatial, self.padding, strict=True))

@@ -7,11 +7,12 @@ import numpy as np
 
 from miopy import arguments
 from miopy.activation import Activation, as_activation, parameter_array
+from miopy.api import signs
 from miopy.api.calls import PaddingLike, Steps
 from miopy.api.handle import Handle, resolved
 from miopy.api.operands import as_array, out_spec, workspace_size
 from miopy.api.request import describe, smallest_input
-from miopy.api.running import OPERANDS, checked_solver, hashable, prepared
+from miopy.api.running import OPERANDS, checked_solver, dispatch, hashable, prepared
 from miopy.api.weights import Weights
 from miopy.dispatch.arrays import host
 from miopy.dispatch.arrays.backend import Array
@@ -104,6 +105,10 @@ class Convolution:
                 f"workspace has {room} bytes; for x of shape {tuple(x.shape)} this layer needs "
                 f"{call.executable.workspace_bytes}, as workspace_bytes(x_shape) tells"
             )
+        own = self._weights.arrays
+        if signs.is_in_doubt(call.problem) and signs.retyped(call.problem, arrays | own, self._handle._to_host):
+            operands = (x, own["w"], self._output_padding, own.get("bias"), residual, self._activation, self._options)
+            return dispatch(self._kind, *operands, out, workspace, None, self._handle, own.get("scale"))
         return backend.run(call, arrays, out, workspace)
 
     def problem(self, x_shape: Sequence[int], dtype: Any = None, residual: bool = False) -> ConvProblem:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from miopy import arguments
-from miopy.api import preparing
+from miopy.api import preparing, signs
 from miopy.api.handle import Handle, resolved
 from miopy.api.operands import as_array, out_spec, repeated, scale_operand, workspace_size
 from miopy.api.weights import Weights
@@ -59,7 +59,7 @@ def dispatch(
     if residual is not None:
         arrays["residual"] = residual = as_array("residual", residual)
         residual_spec = (residual.shape, residual.dtype)
-    scale_spec = None
+    given, scale_spec = scale, None
     if scale is not None:
         scale, scale_spec = scale_operand(scale)
         if scale is not None:
@@ -82,6 +82,9 @@ def dispatch(
     handle = resolved(handle)
     backend = handle._backend_of(first)
     call = prepared(backend, key, handle.workspace_limit)
+    if signs.is_in_doubt(call.problem) and (pair := signs.retyped(call.problem, arrays, handle._to_host)):
+        options = options._replace(out_dtype=call.problem.out_dtype)
+        return dispatch(kind, *pair, target, bias, residual, activation, options, out, workspace, None, handle, given)
     if scale is not None and not scale.shape:
         arrays["scale"] = repeated(scale, call.problem.result_channels)
     return backend.run(call, arrays, out, workspace)

@@ -38,7 +38,7 @@ class Weights:
     """One Convolution's. Its methods are called with the engine's `choosing` held."""
 
     def __init__(self, arrays: dict[str, np.ndarray], activation: Activation) -> None:
-        self._arrays, self._activation = arrays, activation
+        self.arrays, self._activation = arrays, activation
         # The `layer` in the keys of its calls.
         self.number = next(_numbers)
         # What `prepare` has promised, which is never evicted.
@@ -60,7 +60,7 @@ class Weights:
         if plain_key not in self._plain:
             self._plain[plain_key] = activation_buffers(backend, problem, self._activation) | {
                 name: stream.upload(host.dense(array, None if name == "w" else problem.dtype_of(name)))
-                for name, array in self._arrays.items()
+                for name, array in self.arrays.items()
             }
             # The engine's cache must not keep the weights of a layer that is gone.
             weakref.finalize(self, _forget, engine, self.number).atexit = False

@@ -43,7 +43,14 @@ def test_narrow_inputs_keep_their_int32():
         (np.uint32([3e9]), np.uint32([1]), {"out_dtype": "uint32"}, 3 * 10**9),
         (np.uint32([3e9, 1]), np.int8([-1, 1]), {}, 1 - 3 * 10**9),
         (np.uint32([4e9]), np.uint32([4e9]), {"out_dtype": "uint64"}, 16 * 10**18),
-        (np.uint64([2**64 - 9]), np.bool_([1]), {"bias": np.int8([-2])}, 2**64 - 11),
+        (np.uint64([2**64 - 9]), np.bool_([1]), {"bias": np.int8([2])}, 2**64 - 7),
+        (np.uint64([1]), np.bool_([1]), {"bias": np.int8([-2])}, 0),
+        (np.uint64([2**63 + 5]), np.int64([1]), {"out_dtype": "uint64"}, 2**63 + 5),
+        (np.uint64([2**63 + 2**20]), np.int8([1]), {"out_dtype": "float64"}, 2**63 + 2**20),
+        (np.uint64([2**62] * 3), np.int64([1] * 3), {"out_dtype": "uint64"}, 3 * 2**62),
+        (np.uint64([5]), np.int64([-1]), {"out_dtype": "uint64"}, 0),
+        (np.uint64([2**63 + 5, 2**63]), np.int8([-1, 1]), {}, -5),
+        (np.int8([2]), np.int8([3]), {"out_dtype": "uint64", "residual": np.uint64([[[2**63]]])}, 2**63 + 6),
         (np.uint64([2**63 + 1]), np.uint8([1]), {"out_dtype": "uint8"}, 255),
         (np.uint64([1]), np.uint8([1]), {"bias": np.int8([-2]), "activation": "relu"}, 0),
         (np.uint16([65535]), np.uint16([65535]), {"out_dtype": "uint32"}, 65535**2),
@@ -54,6 +61,16 @@ def test_narrow_inputs_keep_their_int32():
 )
 def test_extreme_values(handle, x, w, options, expected):
     assert miopy.convolution_forward(x[None, None], w[None, None], handle=handle, **options).item() == expected
+
+
+def test_a_layer_chooses_the_sign_of_its_sums_by_each_input(handle):
+    layer = miopy.Convolution(np.int64([[[1]]]), out_dtype="uint64", handle=handle)
+    assert [layer(np.uint64([[[x]]])).item() for x in (7, 2**63 + 5, 7)] == [7, 2**63 + 5, 7]
+
+
+def test_values_that_no_64_bits_hold_are_refused(handle):
+    with pytest.raises(miopy.BadParameterError, match=r"w has negative values, and other values .* reach 2\*\*63"):
+        miopy.convolution_forward(np.uint64([[[2**63 + 5]]]), np.int64([[[-1]]]), out_dtype="uint64", handle=handle)
 
 
 @pytest.mark.kernels
