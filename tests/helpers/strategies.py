@@ -61,7 +61,7 @@ def random_problem(
         except miopy.BadParameterError:
             continue
         if problem.flops <= 2e7 and accept(problem):
-            return with_random_extras(problem)
+            return problem
 
 
 def with_random_extras(problem):

@@ -14,7 +14,7 @@ from miopy.solvers import registry
 from miopy.solvers.common import geometry
 from miopy.solvers.common.gemm_view import gemm_view
 from tests.helpers.cases import AWKWARD
-from tests.helpers.strategies import DIRECTIONS, generators, random_problem
+from tests.helpers.strategies import DIRECTIONS, generators, random_problem, with_random_extras
 from tests.helpers.support import (
     assert_within_bound,
     check_solver,
@@ -39,7 +39,7 @@ def check_random_case(handle, name, generator, **settings):
             device.has_float64 or "float64" not in str(problem)
         )
 
-    problem = random_problem(generator, accept, **settings)
+    problem = with_random_extras(random_problem(generator, accept, **settings))
     config = solver.space(problem, device).sample(generator) if generator.random() < 0.75 else None
     check_solver(handle, problem, solver, config, run_time_sizes=generator.random() < 0.2)
 

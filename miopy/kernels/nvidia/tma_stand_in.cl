@@ -25,7 +25,7 @@ INLINE void arrive(shared_t signal) {}
 INLINE void arrive_announcing(shared_t signal, uint bytes) {}
 INLINE void await_round(shared_t signal, uint parity) {}
 INLINE void copy_word_async(local float *to, global const ushort *from, uint bytes) {
-    *to = as_float(upsample(bytes == 4 ? from[1] : (ushort)0, from[0]));
+    *to = as_float(bytes == 4 ? upsample(from[1], from[0]) : (uint)from[0]);
 }
 INLINE void sync_warp(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 INLINE void sync_four_warps(void) { barrier(CLK_LOCAL_MEM_FENCE); }

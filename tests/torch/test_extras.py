@@ -1,0 +1,59 @@
+"""A convolution's extras, from tensors down to the kernels."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import miopy  # noqa: E402
+from miopy.torch import live, settings  # noqa: E402
+from miopy.torch.binding import Convolving  # noqa: E402
+from miopy.torch.fusion.packing import Packs  # noqa: E402
+from miopy.torch.geometry import Geometry  # noqa: E402
+from tests.helpers.torch_support import assert_close, operators_of  # noqa: E402
+
+F = torch.nn.functional
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+
+
+def convolving(x, **extras):
+    return Convolving(
+        "forward", None, Geometry([1, 1], [1] * 4, [1, 1], 1, True), settings.current(x.dtype, x.is_cuda), **extras
+    )
+
+
+def tensors(device, dtype, *names):
+    torch.manual_seed(0)
+    images = {name: torch.randn(2, 16, 9, 8) for name in ("x", "residual", "addend")}
+    every = {name: each.contiguous(memory_format=torch.channels_last) for name, each in images.items()}
+    every |= {"w": torch.randn(16, 3, 3, 16).movedim(-1, 1) / 12, "bias": torch.randn(16)}
+    return {name: every[name].to(device, dtype) for name in names}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_narrow_bias_is_read_where_it_lies(device):
+    given = tensors(device, torch.bfloat16, "x", "w", "bias")
+    _, bound = live.run(convolving(given["x"]), given, torch.bfloat16)
+    assert (bound.terms, [*bound.operands.values()]) == (None, [0, 1, 2])
+    given["bias"].neg_()
+    assert "aten::copy_" not in operators_of(lambda: bound(*given.values()))
+    expected = F.conv2d(*(each.double() for each in given.values()), padding=1)
+    assert_close(bound(*given.values()).double(), expected, 1e-2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["live", "frozen"])
+def test_the_last_layer_of_summed_branches(device, is_frozen):
+    given = tensors(device, torch.float16, "x", "w", "bias", "residual", "addend")
+    leaky = miopy.Activation("leaky_relu", slope=0.1)
+    layer = convolving(given["x"], activation=leaky, input_activation=leaky, factor=1 / 3)
+    first, bound = Packs(is_frozen).run(layer, given, torch.float16, 0)
+    x, w, bias, residual, addend = (each.double() for each in given.values())
+    expected = F.leaky_relu((F.conv2d(F.leaky_relu(x, 0.1), w, bias, padding=1) + residual + addend) / 3, 0.1)
+    for result in (first, bound(*given.values())):
+        assert_close(result.double(), expected, 2e-3)
+
+
+def test_an_addend_is_like_the_residual():
+    given = tensors("cpu", torch.float32, "x", "w", "residual", "addend")
+    with pytest.raises(miopy.BadParameterError, match="like the residual"):
+        convolving(given["x"]).run(given | {"addend": given["addend"][:1]})
