@@ -18,6 +18,8 @@ class Extras(NamedTuple):
     # A second tensor like the residual.
     addend: bool = False
     factor: float = 1.0
+    # The weights lie channels first, and are reordered to the problem's `weight_layout`, which has them last.
+    reorders_weights: bool = False
 
     @property
     def words(self) -> list[str]:

@@ -132,7 +132,8 @@ class Plan:
 
 def renamed(plan: Plan, old: str, new: str) -> Plan:
     """With another buffer in one's place."""
-    launches = (
-        replace(each, buffers=tuple(new if name == old else name for name in each.buffers)) for each in plan.launches
+    launches, packing = (
+        tuple(replace(each, buffers=tuple(new if name == old else name for name in each.buffers)) for each in steps)
+        for steps in (plan.launches, plan.packing)
     )
-    return replace(plan, launches=tuple(launches))
+    return replace(plan, launches=launches, packing=packing)

@@ -201,6 +201,8 @@ class ConvProblem(BaseModel):
             return (self.result_channels,)
         if tensor in RESIDUALS:
             return self.shape_of(self.result)
+        if tensor == "w" and self._extras.reorders_weights:
+            return (self.w_shape[0], self.w_shape[-1], *self.w_shape[1:-1])
         return self.x_shape if tensor == "x" else self.w_shape if tensor == "w" else self.y_shape
 
     def dtype_of(self, tensor: str) -> str:

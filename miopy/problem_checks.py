@@ -103,5 +103,9 @@ def check_extras(problem: "ConvProblem", extras: Extras) -> None:
         raise BadParameterError(f"{', '.join(extras.words)} needs floats, and forward or backward_data")
     if extras.input_activation and extras.input_activation.name == "prelu":
         raise BadParameterError("the activation before a convolution is prelu; it can be any other")
+    if extras.reorders_weights and problem.weight_layout != layouts.weight_layouts(len(problem.stride))[1]:
+        raise BadParameterError(
+            f"weight_layout is {problem.weight_layout}; weights are only reordered to channels last"
+        )
     if not math.isfinite(extras.factor):
         raise BadParameterError(f"factor is {extras.factor}; it must be finite")

@@ -82,6 +82,8 @@ def wide_type(problem: ConvProblem) -> type[np.generic]:
 
 
 def _layout_of(problem: ConvProblem, tensor: str) -> str:
+    if tensor == "w" and extras_of(problem).reorders_weights:
+        return layouts.weight_layouts(len(problem.stride))[0]
     return problem.weight_layout if tensor == "w" else layouts.output_layout(problem.layout)
 
 

@@ -14,7 +14,7 @@ from miopy import dtypes, layouts
 from miopy.activation import DEFAULTS
 from miopy.device import Device
 from miopy.plan import Launch, Plan, RunTime
-from miopy.problem import RESIDUALS, ConvProblem
+from miopy.problem import RESIDUALS, ConvProblem, extras_of, with_extras
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import input_activation, split_k
 from miopy.solvers.common.contraction import Contraction, contractions, operands_of
@@ -73,6 +73,9 @@ def variant_of(problem: ConvProblem, device: Device) -> Variant | None:
 
 def stand_in(problem: ConvProblem, device: Device, variant: Variant | None, limit: int) -> Plan | None:
     """The universal plan, or without a variant the definition itself. None if a compile would be quicker."""
+    if (extras := extras_of(problem)).reorders_weights:  # Either reads them as they lie.
+        lying = {"w_shape": problem.shape_of("w"), "weight_layout": layouts.weight_layouts(len(problem.stride))[0]}
+        problem = with_extras(problem, extras._replace(reorders_weights=False)).replace(**lying)
     if variant:
         plan = universal_plan(problem, device, variant, limit)
         return input_activation.ensured(plan, problem, device) if plan.seconds < _SLOWEST_SECONDS else None

@@ -51,7 +51,9 @@ class Convolving:
         last, handle = self.geometry.channels_last, resolved(self.settings.handle)
         arrays = {name: as_laid_out(tensor, last) for name, tensor in tensors.items()}
         forms = {name: as_laid_out(tensor, last) for name, tensor in (packed or {}).items()} | arrays
-        key = self._key({name: (each.shape, each.dtype) for name, each in forms.items()}, weights)
+        if reorders := "w" in tensors and self.reorders(tensors["w"]):
+            arrays["w"] = tensors["w"]
+        key = self._key({name: (each.shape, each.dtype) for name, each in forms.items()}, weights, reorders)
         backend = handle._backend_of(arrays[OPERANDS[self.kind][0]])
         call = prepared(backend, key, handle.workspace_limit, weights, may_defer=True)
         event = f"miopy::convolution_{self.kind}"
@@ -74,7 +76,12 @@ class Convolving:
     def result_channels(self, w_shape: Sequence[int]) -> int:
         return w_shape[1] * self.geometry.groups if self.kind == "transpose" else w_shape[0]
 
-    def _key(self, specs: Mapping[str, Any], weights: Weights | None) -> CallKey:
+    def reorders(self, w: Tensor) -> bool:
+        """Whether the plan puts these weights' channels last, which takes the host less time than PyTorch's copy."""
+        is_first = self.geometry.channels_last and w.is_contiguous() and not w.movedim(1, -1).is_contiguous()
+        return is_first and w.is_cuda and w.dtype.is_floating_point and w.itemsize <= 4
+
+    def _key(self, specs: Mapping[str, Any], weights: Weights | None, reorders: bool) -> CallKey:
         first, second = (specs[name] for name in OPERANDS[self.kind])
         target = self.target
         if target is not None and self.kind == "backward_weights":
@@ -83,14 +90,18 @@ class Convolving:
         options = self.geometry.options(padding_mode=self.padding_mode, math=math, deterministic=deterministic)
         epilogue = (specs.get("bias"), specs.get("residual"), None, self.activation)
         layer = None if weights is None else weights.number
-        rest: dict[str, Any] = {"layer": layer, "scale": specs.get("scale"), "extras": self._extras(specs, first[1])}
+        rest: dict[str, Any] = {
+            "layer": layer,
+            "scale": specs.get("scale"),
+            "extras": self._extras(specs, first[1], reorders),
+        }
         return CallKey(self.kind, first, second, target, *epilogue, options, **rest)
 
-    def _extras(self, specs: Mapping[str, Any], dtype: torch.dtype) -> Extras:
+    def _extras(self, specs: Mapping[str, Any], dtype: torch.dtype, reorders: bool) -> Extras:
         if "addend" in specs and specs["addend"] != specs.get("residual"):
             raise BadParameterError(f"the addend is {specs['addend']}; it must be like the residual")
         bias_dtype = NARROW_BIASES.get(specs["bias"][1]) if "bias" in specs and dtype.is_floating_point else None
-        return Extras(bias_dtype, self.input_activation, "addend" in specs, self.factor)
+        return Extras(bias_dtype, self.input_activation, "addend" in specs, self.factor, reorders)
 
 
 @dataclass(frozen=True)
@@ -153,6 +164,9 @@ def _refusing(*tensors: Tensor) -> None:
 
 def adapter(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Adapter | None:
     """What makes such a tensor dense in that type and format; None if it is already."""
+    if channels_last and tensor.dim() == 3:  # PyTorch has no name for this format.
+        adapt = adapter(tensor.mT, dtype, False)
+        return adapt and (lambda each: adapt(each.mT).mT)
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
     wanted = formats.get(tensor.dim(), torch.contiguous_format)
     if tensor.dtype != dtype:

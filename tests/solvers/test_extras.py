@@ -59,6 +59,19 @@ def test_the_universal_kernel(target):
         check_solver(target, layer(extras=extras, dtype="float32"), universal.Universal())
 
 
+@pytest.mark.parametrize("direction", ["forward", "backward_data"])
+def test_weights_that_lie_channels_first(as_gpu, direction):
+    problem = layer((2, 6, 5, 7), (10, 3, 2, 3), extras=Extras(reorders_weights=True), groups=2, direction=direction)
+    assert problem.shape_of("w") == (10, 3, 2, 3)
+    check_solver(as_gpu, problem, registry.solver_named("ImplicitGemm"))
+    lying = with_extras(problem, Extras()).replace(w_shape=(10, 3, 2, 3), weight_layout="OIHW")
+    tensors, variant = random_tensors(problem), universal.variant_of(problem, as_gpu.device)
+    np.testing.assert_array_equal(reference.convolve(problem, tensors), reference.convolve(lying, tensors))
+    assert universal.stand_in(problem, as_gpu.device, variant, 0) == universal.stand_in(
+        lying, as_gpu.device, variant, 0
+    )
+
+
 @pytest.mark.parametrize("name", ["ImplicitGemmHalo", "ImplicitGemmMma"])
 def test_on_tensor_cores(as_hopper, name):
     problem, solver = layer(w_shape=(24 if name == "ImplicitGemmHalo" else 7, 8, 3)), registry.solver_named(name)

@@ -12,7 +12,6 @@ from miopy.torch.geometry import Geometry  # noqa: E402
 from tests.helpers.torch_support import assert_close, operators_of  # noqa: E402
 
 F = torch.nn.functional
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
 
 def convolving(x, **extras):
@@ -29,7 +28,6 @@ def tensors(device, dtype, *names):
     return {name: every[name].to(device, dtype) for name in names}
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_narrow_bias_is_read_where_it_lies(device):
     given = tensors(device, torch.bfloat16, "x", "w", "bias")
     _, bound = live.run(convolving(given["x"]), given, torch.bfloat16)
@@ -40,13 +38,13 @@ def test_a_narrow_bias_is_read_where_it_lies(device):
     assert_close(bound(*given.values()).double(), expected, 1e-2)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("is_frozen", [False, True], ids=["live", "frozen"])
 def test_the_last_layer_of_summed_branches(device, is_frozen):
     given = tensors(device, torch.float16, "x", "w", "bias", "residual", "addend")
     leaky = miopy.Activation("leaky_relu", slope=0.1)
     layer = convolving(given["x"], activation=leaky, input_activation=leaky, factor=1 / 3)
-    first, bound = Packs(is_frozen).run(layer, given, torch.float16, 0)
+    packs = Packs(is_frozen)
+    first, bound = packs.run(layer, given, torch.float16, 0)
     x, w, bias, residual, addend = (each.double() for each in given.values())
     expected = F.leaky_relu((F.conv2d(F.leaky_relu(x, 0.1), w, bias, padding=1) + residual + addend) / 3, 0.1)
     for result in (first, bound(*given.values())):
@@ -57,3 +55,23 @@ def test_an_addend_is_like_the_residual():
     given = tensors("cpu", torch.float32, "x", "w", "residual", "addend")
     with pytest.raises(miopy.BadParameterError, match="like the residual"):
         convolving(given["x"]).run(given | {"addend": given["addend"][:1]})
+
+
+@pytest.mark.parametrize("kind", ["forward", "transpose"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["as_given", "cast"])
+def test_a_signal_with_channels_last_on_weights_with_channels_first(device, kind, dtype):
+    x, w = torch.randn(2, 16, 20).to(dtype), torch.randn(16, 16, 3) / 8
+    geometry, is_forward = Geometry([1], [1, 1], [1], 1, True), kind == "forward"
+    layer = Convolving(kind, None if is_forward else (0,), geometry, settings.current(dtype, x.is_cuda))
+    first, bound = live.run(layer, {"x" if is_forward else "y": x, "w": w}, dtype)
+    assert isinstance(bound.operands["w"], int) == (x.is_cuda and dtype == w.dtype)
+    expected = (F.conv1d if is_forward else F.conv_transpose1d)(x.double(), w.to(dtype).double(), padding=1)
+    for result in (first, bound(x, w)):
+        assert result.mT.is_contiguous()
+        assert_close(result.double(), expected, 1e-4 if dtype == torch.float32 else 1e-2)
+
+
+def test_a_frozen_bias_may_be_built_anew_for_each_call(device):
+    given, packs = tensors(device, torch.bfloat16, "x", "w", "bias"), Packs(is_frozen=True)
+    first, bound = packs.run(convolving(given["x"]), given, torch.bfloat16, 0)
+    assert torch.equal(bound(given["x"], given["w"], given["bias"].clone()), first)

@@ -54,7 +54,9 @@ class Packs:
             return live.run(convolving, given, dtype, eps)
         operands = live.sources(convolving, given, dtype, convolving.result_channels(w.shape))
         del operands["w"]
-        read = live.getter([place for place, name in enumerate(given) if name in packed])
+        # Inductor builds a short frozen vector anew in each call, so only the filters' address tells anything.
+        watched = ("w",) if self._is_frozen else packed
+        read = live.getter([place for place, name in enumerate(given) if name in watched])
         fingerprint_of = _addresses if self._is_frozen else _contents
         fingerprint = fingerprint_of(read(tensors))
         key = (
