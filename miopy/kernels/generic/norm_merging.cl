@@ -1,16 +1,7 @@
-{# Moments are a count, a mean, and the sum of squares about that mean. Merging them subtracts no large sums, so a mean
-   far above the spread costs no accuracy. The includer defines `moment_t`. #}
-typedef struct { moment_t mean, squares; float count; } Moments;
+{# Merges the slices of a column, in a fixed order. The includer defines `Partial`, and `merged` for two of them. #}
 
-INLINE Moments merged(Moments a, Moments b) {
-    const float count = a.count + b.count, weight = b.count / fmax(count, 1.0f);
-    const moment_t gap = b.mean - a.mean;
-    const Moments both = { a.mean + gap * weight, a.squares + b.squares + gap * (gap * (a.count * weight)), count };
-    return both;
-}
-
-// Slice 0 gets those of all `slices`, whose work-items lie `distance` apart, and leaves them in `meeting` too.
-INLINE Moments merged_over(local Moments *meeting, Moments own, int slice, int slices, int distance) {
+// Slice 0 gets that of all slices, whose work-items lie `distance` apart, and leaves it in `meeting` too.
+INLINE Partial merged_over(local Partial *meeting, Partial own, int slice, int slices, int distance) {
 #if GROUP_SIZE > 1
     const int id = get_local_id(0);
     meeting[id] = own;
@@ -18,6 +9,16 @@ INLINE Moments merged_over(local Moments *meeting, Moments own, int slice, int s
         barrier(CLK_LOCAL_MEM_FENCE);
         if (slice < reach) meeting[id] = own = merged(own, meeting[id + reach * distance]);
     }
+#endif
+    return own;
+}
+
+// Every slice gets it.
+INLINE Partial merged_for_all(local Partial *meeting, Partial own, int slice, int slices, int distance) {
+#if GROUP_SIZE > 1
+    merged_over(meeting, own, slice, slices, distance);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    own = meeting[get_local_id(0) - slice * distance];
 #endif
     return own;
 }

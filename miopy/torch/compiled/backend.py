@@ -15,7 +15,7 @@ from miopy.torch.compiled import layouts, operator
 from miopy.torch.fusion import matcher, upsampling
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.nodes import name_of
-from miopy.torch.fusion.norms import Normed
+from miopy.torch.fusion.norms import Normed, pays
 from miopy.torch.fusion.steps import PASSING, Fused
 from miopy.torch.fusion.written import AsWritten, replace_by_calls
 from miopy.torch.geometry import is_channels_last
@@ -102,7 +102,7 @@ def _convolution(fused: Fused, given: dict[str, Tensor], last: bool, options: di
 def _norm(normed: Normed, given: dict[str, Tensor], last: bool) -> Any:
     x = given["x"]
     # Under autocast, PyTorch's result may be float32.
-    if not normed.suits(given) or (settings.is_autocast(x) and not normed.feeds_convolutions):
+    if not (normed.suits(given) and pays(normed, x)) or (settings.is_autocast(x) and not normed.feeds_convolutions):
         return None
     last = x.dim() in (4, 5) and (last or is_channels_last(x, x))
     given["x"] = layouts.channels_last(x) if last else x.contiguous()
