@@ -95,9 +95,6 @@ def plan(norm: NormProblem, device: Device) -> Plan:
     grid, parts = _planes(norm, device)
     scratch = {} if norm.keeps_terms else {"terms": 20 * norm.terms_shape[1]}
     launches = []
-    if not norm.given_parts:
-        launches.append(_launch("norm_moments", ("x", "moments"), _backwards(grid, device), _bare(norm), device))
-        scratch["moments"] = 16 * parts * norm.channels
     vectors = [norm.buffer(name, "terms") for name in VECTORS]
     buffers = ("moments", *vectors, "count" if norm.counts else "terms", "terms")
     sets = _sets(norm, norm.given_parts or parts, device)
@@ -105,7 +102,14 @@ def plan(norm: NormProblem, device: Device) -> Plan:
     buffers = ("x", "terms", "residual" if norm.has_residual else "y", "y")
     grid = _backwards(grid, device) if norm.given_parts else grid
     launches.append(_launch("norm_apply", buffers, grid, norm, device, HAS_RESIDUAL=norm.has_residual))
-    return Plan(tuple(launches), scratch)
+    return (Plan() if norm.given_parts else moments_plan(norm, device)) + Plan(tuple(launches), scratch)
+
+
+def moments_plan(norm: NormProblem, device: Device) -> Plan:
+    """The first pass of a norm over planes, from "x" to the scratch "moments"."""
+    grid, parts = _planes(norm, device)
+    launch = _launch("norm_moments", ("x", "moments"), _backwards(grid, device), _bare(norm), device)
+    return Plan((launch,), {"moments": 16 * parts * norm.channels})
 
 
 def kept_for_gradients(has_residual: bool, activation: str | None) -> str | None:

@@ -120,7 +120,7 @@ def _batch_norm(node: fx.Node) -> tuple[Normed, Found] | None:
         before = before.prev
     count = before.args[0] if is_call(before, "add_", 2) and before.args[1] == 1 and not before.users else None
     normed = Normed("batch", eps, momentum=float(momentum))
-    if isinstance(count, fx.Node) and count.op in ("placeholder", "get_attr") and count not in operands.values():
+    if isinstance(count, fx.Node) and count not in operands.values():
         return normed, Found(operands | {"count": count}, [before, node], eps)
     return normed, Found(operands, [node], eps)
 
