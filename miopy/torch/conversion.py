@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import types
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard, TypeVar, cast
@@ -64,10 +63,7 @@ def revert(model: Model) -> Model:
         if isinstance(module, layers.Converted):
             clear_cache(module)
             _change_class(module, _stock_class)
-        for name in [name for name, each in attributes.items() if routing.is_routed(each)]:
-            attributes[name] = inner = attributes[name].args[0]
-            if isinstance(inner, types.MethodType) and inner.__func__ is getattr(type(module), name, None):
-                del attributes[name]
+        routing.release(module)
     return model
 
 
@@ -80,8 +76,7 @@ def _convert_alone(module: nn.Module, callers: Callers) -> bool:
         _change_class(module, lambda own: _class_for(own, False, methods))
     else:
         held += [name for name in methods if name not in module.__dict__]
-    for name in held:
-        module.__dict__[name] = functools.partial(routing.call, getattr(module, name))
+    routing.hold(module, held)
     return is_layer or is_graph or bool(methods or held)
 
 

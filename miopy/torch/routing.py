@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from miopy.torch import compat
@@ -14,6 +15,7 @@ from miopy.torch.functional import convolve
 _FORWARD = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED = dict(list(_FORWARD.items())[:5]) | {"output_padding": 0, "groups": 1, "dilation": 1}
 _GENERAL = (*list(_FORWARD)[:6], "transposed", "output_padding", "groups")
+_REPLICATE = "_replicate_for_data_parallel"
 NAMES = [f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 # Each with its rank, and its parameters in order with their defaults.
 FUNCTIONS: dict[Any, tuple[int, dict[str, Any]]] = {
@@ -90,6 +92,35 @@ def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def is_routed(value: Any) -> bool:
     return type(value) is functools.partial and value.func is call
+
+
+def hold(module: nn.Module, names: Sequence[str]) -> None:
+    """Routes those of its functions and methods, by attributes of its own."""
+    attributes = module.__dict__
+    if methods := tuple(name for name in names if name not in attributes):
+        attributes[_REPLICATE] = functools.partial(_replica, module, methods)
+    for name in names:
+        attributes[name] = functools.partial(call, getattr(module, name))
+
+
+def release(module: nn.Module) -> None:
+    attributes = module.__dict__
+    if getattr(attributes.get(_REPLICATE), "func", None) is _replica:
+        del attributes[_REPLICATE]
+    for name in [name for name, each in attributes.items() if is_routed(each)]:
+        attributes[name] = inner = attributes[name].args[0]
+        if isinstance(inner, MethodType) and inner.__func__ is getattr(type(module), name, None):
+            del attributes[name]
+
+
+def _replica(module: nn.Module, methods: tuple[str, ...]) -> nn.Module:
+    """DataParallel copies a module's attributes, among which these methods are bound to the original."""
+    replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+    still_routed = [name for name in methods if is_routed(replica.__dict__.get(name))]
+    for name in (*still_routed, _REPLICATE):
+        replica.__dict__.pop(name, None)
+    hold(replica, still_routed)
+    return replica
 
 
 def retarget(graph: fx.Graph, targets: Mapping[Any, Any]) -> bool:

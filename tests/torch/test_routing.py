@@ -120,6 +120,15 @@ def test_every_way_to_call_a_convolution(make):
     assert pytorchs_convolutions(lambda: model(x))
 
 
+def test_a_replica_for_data_parallel_uses_its_own_weights():
+    (ours, theirs), x = pair(Registered()), image()
+    replicas = [each._replicate_for_data_parallel() for each in (copy.deepcopy(ours), theirs)]
+    for replica in replicas:
+        replica.w = 2 * theirs.w
+    expected = replicas[1](x)
+    assert not pytorchs_convolutions(lambda: assert_close(replicas[0](x), expected))
+
+
 def test_a_pickled_graph_stays_converted_and_can_be_reverted():
     ours, x, file = miopy.torch.convert(torch.fx.symbolic_trace(ByAttribute())), image(), io.BytesIO()
     torch.save(ours, file)
