@@ -25,8 +25,9 @@ def network(make: Callable[[], nn.Module], x: Tensor) -> nn.Module:
             nn.init.uniform_(module.bias, 1, 2)
         elif isinstance(module, nn.Dropout):
             module.p = 0.0  # Its mask differs between types, so results could not be compared.
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True):
-        model(x[:8])
+    if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True):
+            model(x[:8])
     return model
 
 

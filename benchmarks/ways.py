@@ -42,6 +42,7 @@ class Runner:
         torch.cuda.empty_cache()
 
     def _prepared(self, way: str) -> Step:
+        torch.cuda.empty_cache()  # All the processes share the card.
         dtype, trains = torch.bfloat16 if self._on_cuda else torch.float32, self._case.trains
         model: Any = copy.deepcopy(self._model).train(trains).to(torch.float32 if trains else dtype)
         if way in ("converted", "frozen"):
@@ -62,6 +63,7 @@ class Runner:
     def begin(self) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         """On a quiet device: cuDNN's search, and the graphs. It gives each way's result, and its peak memory."""
         torch.backends.cudnn.benchmark = True
+        torch.cuda.empty_cache()
         for step in [*self._steps.values()] * WARM_UP_CALLS:
             step()
         peaks = {way: _peak_bytes(step) for way, step in self._steps.items() if self._on_cuda}
@@ -141,7 +143,6 @@ def _row(name: str, processes: list[ProcessPoolExecutor], options: argparse.Name
     if options.profile:
         options.profile.mkdir(parents=True, exist_ok=True)
         asked("profile", options.profile / name)
-    asked("release")
     return agrees
 
 
@@ -167,4 +168,6 @@ def table(names: list[str], options: argparse.Namespace) -> bool:
         except Exception as error:
             print(f"{name}: {error.__cause__ or repr(error)}", flush=True)
             is_right = False
+        for process in processes:
+            process.submit(_ask, "release").exception()
     return is_right

@@ -168,7 +168,7 @@ def _fusing(original: type[nn.Module], routed: Callable[..., Any] | None) -> Cal
     @layers.standing_in
     @functools.wraps(original.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training or torch.compiler.is_compiling()) and (found := blocks.program_for(self, args, kwargs)):
+        if not torch.compiler.is_compiling() and (found := blocks.program_for(self, args, kwargs)):
             return found[0](*found[1])
         return (routed or original.forward)(self, *args, **kwargs)
 

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from miopy.torch import compat, observing, routing
@@ -19,7 +18,7 @@ from miopy.torch.fusion.tracing import Trace
 # A trace that was out of date in this many calls in a row is made no more.
 _MOST_MISSES = 8
 # Each has its own packed weights. Further kinds of call run as written.
-_MOST_PROGRAMS = 6
+_MOST_PROGRAMS = 8
 _PROGRAMS = "programs"
 
 Found = tuple[Program, list[Any]] | None
@@ -58,11 +57,8 @@ def program_for(block: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
         return _refused(block, "it is given more than tensors and constants")
     if len(inputs) > 1 and len({*map(id, inputs)}) < len(inputs):  # A trace would not know that one `is` the other.
         return _refused(block, "it is given one tensor twice")
-    if torch.is_grad_enabled() and any(
-        type(each) not in compat.PLAIN_TENSORS or each.requires_grad for each in block.parameters()
-    ):
-        return _refused(block, "a gradient is wanted")
-    entries, key = cache_of(block).setdefault(_PROGRAMS, []), (len(args), *kwargs, kinds, inputs[0].is_cpu, type(block))
+    entries = cache_of(block).setdefault(_PROGRAMS, [])
+    key = (len(args), *kwargs, kinds, inputs[0].is_cpu, type(block), block.training)
     entry = next((each for each in entries if each.key == key and each.program.conditions.fit(inputs)), None)
     if entry is None:
         if len(entries) >= _MOST_PROGRAMS:

@@ -67,9 +67,15 @@ def _ranks_of_norm(trace: "Trace", module: nn.Module) -> tuple[int, ...] | None:
 
 def _batch_norm(trace: "Trace", module: Any, ranks: tuple[int, ...], input: fx.Proxy) -> Any:
     """Its own code branches on its input's rank, which is not always known."""
-    tensors = [trace.attribute(module, name) for name in _NORM_TENSORS]
-    if trace.attribute(module, "training") or tensors[0] is None or tensors[1] is None:
-        raise UntraceableError("it takes the batch's statistics")
+    training, momentum = trace.attribute(module, "training"), trace.attribute(module, "momentum")
+    tracks = not training or trace.attribute(module, "track_running_stats")
+    mean, variance, *affine = (trace.attribute(module, name) for name in _NORM_TENSORS)
+    count = trace.attribute(module, "num_batches_tracked") if training and tracks else None
+    if momentum is None and count is not None:
+        raise UntraceableError("it weighs a batch by their count")
     trace.create_proxy("call_function", require_rank, (input, ranks), {})
-    function = trace.follow(vars(nn.functional), "batch_norm")
-    return function(input, *tensors, False, 0.0, trace.attribute(module, "eps"))
+    if count is not None:
+        count.add_(1)
+    function, running = trace.follow(vars(nn.functional), "batch_norm"), (mean, variance) if tracks else (None, None)
+    takes_statistics = training or (mean is None and variance is None)
+    return function(input, *running, *affine, takes_statistics, momentum or 0.0, trace.attribute(module, "eps"))
