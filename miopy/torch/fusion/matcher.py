@@ -3,17 +3,16 @@
 It goes by the functions that the graph calls, and knows nothing of modules or of how the graph was made.
 """
 
-import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import fx
 from torch.nn import functional
 
 from miopy.torch import compat, routing
 from miopy.torch.fusion import norm_patterns
 from miopy.torch.fusion.nodes import (
+    TRANSPOSITIONS,
     activation_of,
     are_constants,
     are_nodes,
@@ -25,17 +24,12 @@ from miopy.torch.fusion.nodes import (
     switches_modes,
 )
 from miopy.torch.fusion.norms import Normed
+from miopy.torch.fusion.rank_checks import passed_check
 from miopy.torch.fusion.steps import Fused
+from miopy.torch.fusion.tidying import tidy
 
 # Taken now, so that a function which is put in the place of one is not mistaken for it.
 _PADS, _LINEAR, _INTERPOLATE = (functional.pad, compat.pad), functional.linear, functional.interpolate
-_TRANSPOSITIONS = ("permute", "transpose", "movedim")
-
-
-def require_rank(value: torch.Tensor, ranks: tuple[int, ...]) -> None:
-    """A batch norm module's check of its input, as a node that can be recognised."""
-    if value.dim() not in ranks:
-        raise ValueError(f"expected {' or '.join(f'{rank}D' for rank in ranks)} input (got {value.dim()}D input)")
 
 
 @dataclass(frozen=True)
@@ -66,50 +60,29 @@ def matches(graph: fx.Graph, with_linear: bool) -> list[Match]:
 
     The graph is tidied first, and computes what it did.
     """
-    _drop_idle_dropouts(graph)
-    _activate_before_transposing(graph)
+    tidy(graph)
     found = [match for node in graph.nodes if (match := _convolution(node) or (with_linear and _linear(node)))]
     matcher = _Matcher({match.result for match in found})
     norms = [matcher.activation(match) for node in graph.nodes if (match := matcher.statistics(node))]
     found = [matcher.activation(matcher.norm(matcher.upsampling(matcher.padding(match)))) for match in found]
-    # Latest first: of two convolutions that are added, the later has nothing between it and the addition.
-    return _beside([matcher.idle_division(matcher.addition(match)) for match in reversed(found)][::-1], norms)
+    # Latest first: of two results that are added, the later has nothing between it and the addition.
+    ordered = sorted(found + norms, key=lambda match: match.result, reverse=True)
+    return _beside([matcher.idle_division(matcher.addition(match)) for match in ordered][::-1])
 
 
-def _drop_idle_dropouts(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if name_of(node).startswith("dropout") and node.op == "call_function":
-            given = arguments(node, ("input", "p", "training", "inplace"))
-            if given.get("training") is False and node.target in vars(functional).values():
-                node.replace_all_uses_with(given["input"])
-                graph.erase_node(node)
-
-
-def _activate_before_transposing(graph: fx.Graph) -> None:
-    """A layer norm over channels stands between two transpositions, with its activation behind the second."""
-    for norm in [node for node in graph.nodes if name_of(node) in ("layer_norm", "rms_norm")]:
-        view = only_user(norm)
-        if view is None or name_of(view) not in _TRANSPOSITIONS or view.args[:1] != (norm,):
-            continue
-        after = only_user(view)
-        if after is not None and activation_of(after) and not switches_modes(view, after):
-            after.replace_all_uses_with(view)
-            view.prepend(after)
-            after.replace_input_with(view, norm)
-            view.update_arg(0, after)
-            after.meta = dict(norm.meta)
-
-
-def _beside(convolutions: list[Match], norms: list[Match]) -> list[Match]:
+def _beside(found: list[Match]) -> list[Match]:
     """With the norms that have an activation, or a convolution next to them. Any other has nothing to gain."""
+    convolutions = [match for match in found if isinstance(match.fused, Fused)]
     results = {match.result for match in convolutions if not match.fused.is_linear}
     inputs = {match.nodes[0]: match.operands["x"] for match in convolutions if not match.fused.is_linear}
     kept = []
-    for match in norms:
+    for match in (each for each in found if isinstance(each.fused, Normed)):
         source: Any = match.operands["x"]
-        source = source.args[0] if name_of(source) in _TRANSPOSITIONS and source.args else source
+        source = source.args[0] if name_of(source) in TRANSPOSITIONS and source.args else source
         feeds = all(inputs.get(user) is match.result for user in match.result.users)
-        if feeds or source in results or match.fused.activation:
+        view = only_user(match.result)
+        precedes = view is not None and name_of(view) in TRANSPOSITIONS and view in inputs.values()
+        if feeds or precedes or source in results or match.fused.activation:
             kept.append(
                 replace(match, fused=replace(match.fused, feeds_convolutions=feeds and match.fused.kind == "group"))
             )
@@ -144,6 +117,8 @@ class _Matcher:
     def __init__(self, convolutions: set[fx.Node]) -> None:
         # The nodes of all matches. They write to nothing but their own values.
         self._taken = convolutions
+        # But batch norms in training write their running statistics too, which are known by where they are read from.
+        self._writers: dict[Any, set[fx.Node]] = {}
 
     def statistics(self, node: fx.Node) -> Match | None:
         if (found := norm_patterns.statistics_norm(node)) is None:
@@ -152,6 +127,8 @@ class _Matcher:
         if len(nodes) > 1 and not is_quiet(nodes[0], nodes[-1], nodes):
             return None
         self._taken.update(nodes)
+        if "mean" in operands:
+            self._writers.setdefault(_origin(operands["mean"]), set()).update(nodes)
         return Match(normed, operands, tuple(nodes), nodes[-1], nodes[-1])
 
     def padding(self, match: Match) -> Match:
@@ -208,7 +185,9 @@ class _Matcher:
 
     def addition(self, match: Match) -> Match:
         reader, checks = _reader(match)
-        if reader is None or match.fused.activation or "slopes" in match.operands or match.fused.is_linear:
+        if reader is None or match.fused.activation or "slopes" in match.operands:
+            return match
+        if match.fused.kind not in ("batch", "group") if isinstance(match.fused, Normed) else match.fused.is_linear:
             return match
         name, others = name_of(reader), [each for each in reader.args if each is not match.result]
         if name not in ("add", "add_", "iadd") or reader.kwargs or len(reader.args) != 2 or len(others) != 1:
@@ -224,6 +203,9 @@ class _Matcher:
         reader, checks = _reader(match)
         is_idle = reader is not None and is_call(reader, "truediv", 2) and reader.args == (match.result, 1)
         return self._with(match, reader, checks, {}) if reader and is_idle else match
+
+    def _sharing_statistics(self, match: Match) -> set[fx.Node]:
+        return self._writers.get(_origin(match.operands["mean"]), set()) if "mean" in match.operands else set()
 
     def _can_precede(self, node: fx.Node, match: Match) -> bool:
         if match.fused.is_linear or match.fused.output_padding is not None:
@@ -241,7 +223,7 @@ class _Matcher:
         """To read further operands the convolution moves down to the reader, and its own must be the same there."""
         if match.result in operands.values() or not are_nodes(operands) or switches_modes(match.anchor, reader):
             return match
-        if operands and not is_quiet(match.anchor, reader, self._taken):
+        if operands and not is_quiet(match.anchor, reader, self._taken - self._sharing_statistics(match)):
             return match
         self._taken.add(reader)
         return replace(
@@ -254,25 +236,15 @@ class _Matcher:
         )
 
 
+def _origin(node: fx.Node) -> Any:
+    return node.args if is_call(node, "getitem", 2) and isinstance(node.args[1], str) else node
+
+
 def _reader(match: Match) -> tuple[fx.Node | None, list[fx.Node]]:
     """The one reader of its result, apart from checks of the rank that a fused call is sure to pass."""
     readers, checks = [], []
     for user in match.result.users:
-        check = [] if isinstance(match.fused, Normed) else _rank_check(user, match.fused.rank + 2)
+        check = [] if isinstance(match.fused, Normed) else passed_check(user, match.fused.rank + 2)
         checks += check
         readers += [] if check else [user]
     return readers[0] if len(readers) == 1 else None, checks
-
-
-def _rank_check(node: fx.Node, rank: int) -> list[fx.Node]:
-    if node.target is require_rank:
-        ranks: Any = node.args[1]
-        return [node] if rank in ranks else []
-    if not (node.args[1:] == ("ndim",) if node.target is getattr else node.target == "dim") or len(node.users) != 1:
-        return []
-    (comparison,) = node.users
-    if comparison.target is not operator.eq or comparison.args != (node, rank) or len(comparison.users) != 1:
-        return []
-    (assertion,) = comparison.users
-    is_assertion = name_of(assertion) == "_assert" and len(assertion.all_input_nodes) == 1
-    return [node, comparison, assertion] if is_assertion else []

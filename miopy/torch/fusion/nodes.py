@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
 }
 _DEFAULTS = {"min_val": -1.0, "max_val": 1.0, "negative_slope": 0.01, "alpha": 1.0}
 POOLS = {f"{kind}_pool{rank}d" for kind in ("avg", "max", "adaptive_avg") for rank in (1, 2, 3)}
+TRANSPOSITIONS = ("permute", "transpose", "movedim")
 # What shortcuts, checks and computed weights are commonly made of. None of these writes to a tensor.
 _READ_ONLY = {"getitem", "getattr", "dim", "size", "eq", "_assert", "require_rank", "normed_weight", "pad", *POOLS}
 _READ_ONLY |= {"reshape", "view", "permute", "transpose", "add", "sub", "mul", "truediv", "rsqrt", "interpolate"}

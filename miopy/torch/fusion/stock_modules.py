@@ -11,7 +11,7 @@ from miopy.torch import compat
 from miopy.torch.cache import ORIGINAL
 from miopy.torch.fusion.conditions import ABSENT
 from miopy.torch.fusion.forms import UntraceableError
-from miopy.torch.fusion.matcher import require_rank
+from miopy.torch.fusion.rank_checks import require_rank
 
 if TYPE_CHECKING:
     from miopy.torch.fusion.tracing import Trace

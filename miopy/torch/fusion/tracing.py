@@ -47,6 +47,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self._running, self._exposed = [id(module)], set[int]()
         self.ordinary_calls = 0
         self.held: dict[fx.Node, Any] = {}
+        self._holders: dict[int, fx.Node] = {}
         # The nodes that read a module's tensor, and whether the user has promised that it stays.
         self.slots: dict[fx.Node, bool] = {}
         self._inputs: list[Any] = []
@@ -86,9 +87,10 @@ class Trace(fx.proxy.GraphAppendingTracer):
         return self.ordinary_calls > 0
 
     def hold(self, value: object) -> fx.Proxy:
-        with self.graph.inserting_before(None):
-            node = self.graph.placeholder(f"held{len(self.held)}")
-        self.held[node] = value
+        if (node := self._holders.get(id(value))) is None:
+            with self.graph.inserting_before(None):
+                node = self._holders[id(value)] = self.graph.placeholder(f"held{len(self.held)}")
+            self.held[node] = value
         return self.proxy(node)
 
     def forget_objects(self) -> None:
