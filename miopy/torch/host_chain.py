@@ -4,6 +4,7 @@ So the runtime's threads stay awake, and the host's own work, such as checking w
 value that only kernels read never becomes a tensor, and its memory serves again while it is still in a cache.
 """
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -23,20 +24,26 @@ from miopy.torch.sites import Shortcut
 
 # Past this much, memory that is of no more use is worth a wait, after which it can be freed.
 _MOST_IDLE_BYTES = 48 << 20
+# The operands that a plan lets its result take the place of.
+_OVERWRITABLE = ("residual", "gated")
 
 
 class _Step:
     """Values are numbered: the chain's inputs, then each step's result."""
 
-    def __init__(self, bound: Bound, reads: Sequence[int], drops: Sequence[int], place: int, inputs: int) -> None:
-        self.bound, self.read, self.drops, self.place = bound, getter(reads), set(drops), place
-        self.ask, self.call = bound.binding.ask, bound.binding.call
+    def __init__(self, shortcut: Shortcut, reads: Sequence[int], drops: Sequence[int], place: int) -> None:
+        self.shortcut, self.read, self.drops, self.place = shortcut, getter(reads), set(drops), place
+
+
+class _Queued(_Step):
+    """One whose kernels read all its operands as they lie."""
+
+    def __init__(self, bound: Bound, reads: Sequence[int], drops: Sequence[int], place: int) -> None:
+        super().__init__(bound, reads, drops, place)
+        self.bound, self.ask, self.call = bound, bound.binding.ask, bound.binding.call
         self.operands = {name: reads[at] for name, at in bound.operands.items() if isinstance(at, int)}
-        packed = [value for at, value in enumerate(reads) if at not in bound.operands.values()]
-        # Whether the host itself reads an operand, or weights that an earlier step makes.
-        self.needs_host = len(self.operands) < len(bound.operands) or max(packed, default=0) >= inputs
-        residual = self.operands.get("residual")
-        self.may_overwrite = residual if residual in drops and reads.count(residual) == 1 else None
+        spent = [value for name, value in self.operands.items() if name in _OVERWRITABLE and value in drops]
+        self.may_overwrite = next((value for value in spent if reads.count(value) == 1), None)
 
     def current_call(self, tensor: Tensor) -> PreparedCall | None:
         if (ask := self.ask) is None:
@@ -56,8 +63,10 @@ class _Run:
         self._idle: list[Buffer] = []
         self._results: list[tuple[Buffer, np.ndarray]] = []
         self._held: list[Any] = []
+        # While anything is queued.
+        self._working: contextlib.ExitStack | None = None
 
-    def queue(self, step: _Step, is_tensor: bool) -> bool:
+    def queue(self, step: _Queued, is_tensor: bool) -> bool:
         values, known, is_current = self.values, self._buffers, step.bound.is_current
         call = step.current_call(values[0])
         if call is None or not (is_current is None or is_current(step.read(values))):
@@ -78,6 +87,9 @@ class _Run:
             buffer = self._recycled(call.size * call.dtype.itemsize) or self._allocate(call)[0]
         buffers[call.result] = known[step.place] = buffer
         self._held.append(call)
+        if self._working is None:
+            self._working = contextlib.ExitStack()
+            self._working.enter_context(openmp.workers_asleep())
         with self.stream.lock:
             call.executable.run(self.stream, buffers)
         self._drop(drops)
@@ -85,16 +97,17 @@ class _Run:
 
     def run_alone(self, step: _Step) -> bool:
         self.wait()
-        self.values[step.place] = step.bound.alone(*step.read(self.values))
+        self.values[step.place] = step.shortcut(*step.read(self.values))
         self._drop(step.drops)
         return self.values[step.place] is not None
 
     def wait(self) -> None:
-        try:
-            for buffer, result in self._results:
-                self.stream.download(buffer, result)
-        finally:
-            self.stream.finish()
+        working, self._working = self._working, None
+        if working is not None:
+            with working:
+                working.callback(self.stream.finish)
+                for buffer, result in self._results:
+                    self.stream.download(buffer, result)
         self._results, self._held = [], []
 
     def _drop(self, places: set[int]) -> None:
@@ -120,28 +133,39 @@ class _Run:
         return self.stream.share(as_buffer(result)), result
 
 
-def joined(links: Sequence[Any], bounds: Sequence[Bound], outputs: Sequence[int], inputs: int) -> Shortcut:
-    """Each link has the `reads` and `drops` of its step."""
-    stream, results, blanks = bounds[0].binding.backend.stream, getter(outputs), [None] * len(links)
+def joined(links: Sequence[Any], shortcuts: Sequence[Shortcut], outputs: Sequence[int], inputs: int) -> Shortcut:
+    """Each link has the `reads` and `drops` of its step. The first shortcut that is a Bound must be a CPU's."""
+    stream = next(each for each in shortcuts if isinstance(each, Bound)).binding.backend.stream
     assert isinstance(stream, OpenCLStream)
-    steps, tensor_places = [], set(outputs)
-    for place, (link, bound) in enumerate(zip(links, bounds, strict=True), inputs):
-        steps.append(step := _Step(bound, link.reads, link.drops, place, inputs))
-        step.needs_host |= bound.binding.backend.stream is not stream
-        if step.needs_host:
+    results, blanks, tensor_places = getter(outputs), [None] * len(links), set(outputs)
+    steps: list[_Step] = []
+    for place, (link, each) in enumerate(zip(links, shortcuts, strict=True), inputs):
+        if isinstance(each, Bound) and each.binding.backend.stream is stream and _can_queue(each, link.reads, inputs):
+            steps.append(_Queued(each, link.reads, link.drops, place))
+        else:
+            steps.append(_Step(each, link.reads, link.drops, place))
             tensor_places.update(link.reads)
 
     def shortcut(*tensors: Tensor) -> Any:
         environment.refuse_if_forked()
         run, is_profiling = _Run(stream, [*tensors, *blanks]), compat.is_profiling()
-        with openmp.workers_asleep():
-            try:
-                for step in steps:
-                    is_alone = step.needs_host or is_profiling  # A profiler times each step on the host.
-                    if not (run.run_alone(step) if is_alone else run.queue(step, step.place in tensor_places)):
-                        return None
-            finally:
-                run.wait()  # Even an interrupt must not free memory under a running kernel.
+        try:
+            for step in steps:
+                if type(step) is _Queued and not is_profiling:  # A profiler times each step on the host.
+                    served = run.queue(step, step.place in tensor_places)
+                else:
+                    served = run.run_alone(step)
+                if not served:
+                    return None
+        finally:
+            run.wait()  # Even an interrupt must not free memory under a running kernel.
         return results(run.values)
 
     return shortcut
+
+
+def _can_queue(bound: Bound, reads: Sequence[int], inputs: int) -> bool:
+    """Not if the host must prepare an operand, or check weights that an earlier step makes."""
+    places = bound.operands.values()
+    packed = [value for at, value in enumerate(reads) if at not in places]
+    return all(isinstance(each, int) for each in places) and all(value < inputs for value in packed)
