@@ -1,0 +1,129 @@
+"""Pooling, and the gate of squeeze-and-excite, as steps. With them a network's convolutions make one chain."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from miopy import dtypes
+from miopy.api.handle import resolved
+from miopy.dispatch.arrays.backend import ArrayBackend
+from miopy.dispatch.engine import Engine
+from miopy.dispatch.prepared import PreparedCall, remember
+from miopy.plan import Plan
+from miopy.runtime.executable import Executable
+from miopy.solvers.common.copying import StridedView
+from miopy.solvers.generic import pooling
+from miopy.solvers.generic.pooling import Images, Pair
+from miopy.torch import observing, settings
+from miopy.torch.binding import Binding
+from miopy.torch.geometry import as_laid_out, as_result
+from miopy.torch.live import Bound
+from miopy.torch.sites import Shortcut, Site
+
+_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_calls: weakref.WeakKeyDictionary[Engine, dict[Any, PreparedCall]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """All but the tensors. A "mean" is over whole images, and a "gate" has a factor for each image and channel."""
+
+    kind: Literal["mean", "max", "gate"]
+    taps: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    has_sigmoid: bool = False
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return ("gated", "gate") if self.kind == "gate" else ("x",)
+
+
+class PoolStep(Site):
+    """It takes images with the channels last. `as_written` serves for the rest, and shows PyTorch's result's form."""
+
+    def __init__(self, pooled: Pooled, as_written: Callable[..., Any]) -> None:
+        super().__init__()
+        self._pooled, self._as_written = pooled, as_written
+
+    def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
+        pooled, as_written = self._pooled, self._as_written
+        if not all(isinstance(each, Tensor) for each in tensors) or not settings.is_unobserved(tensors):
+            return as_written(*tensors), None
+        if settings.wants_gradient(tensors) or not _suit(tensors):
+            return as_written(*tensors), as_written
+        x, theirs = tensors[0], as_written(*tensors)
+        backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
+        last = pooled.kind != "mean" or theirs.stride(-1) > 1
+        shape, is_in_order = tuple(as_laid_out(theirs, last).shape), as_laid_out(theirs, last).is_contiguous()
+        if not is_in_order or theirs.dtype != x.dtype or not _lies_on(x, backend):
+            return theirs, as_written
+        del theirs
+        if (call := self._prepared(backend, tensors, shape, last)) is None:
+            return as_written(*tensors), None
+        result = _run(backend, call, pooled, tensors, last)
+        form = (result.shape, result.stride(), result.dtype)
+        binding = Binding(backend, weakref.ref(call), f"miopy::{pooled.kind}", last, form)
+        operands: Any = {role: place for place, role in enumerate(pooled.roles)}
+        return result, None if observing.observer else Bound(binding, operands)
+
+    def _prepared(
+        self, backend: ArrayBackend, tensors: Sequence[Tensor], shape: tuple[int, ...], last: bool
+    ) -> PreparedCall | None:
+        engine, pooled, x = backend.engine, self._pooled, tensors[0]
+        images = Images(x.shape[0], x.shape[2], x.shape[3], x.shape[1], dtypes.dtype_name("x", x.dtype))
+        known, problem = _calls.setdefault(engine, {}), (pooled, images, shape)
+        if problem in known:
+            return known[problem]
+        if backend.is_capturing():
+            return None
+        plan = _plan(pooled, images, shape, engine)
+        form = (shape, StridedView.dense("y", images.dtype, shape).strides, math.prod(shape))
+        executable = Executable(plan, engine.compiler)
+        call = PreparedCall(problem, executable, {}, "y", *form, dtypes.NUMPY[images.dtype], "float32")  # type: ignore[arg-type]
+
+        def is_right() -> bool:
+            generator = torch.Generator(x.device).manual_seed(0)
+            trial = [torch.empty_like(each).normal_(generator=generator) for each in tensors]
+            ours, tolerance = _run(backend, call, pooled, trial, last), 16 * torch.finfo(x.dtype).eps
+            return torch.allclose(ours, self._as_written(*trial), tolerance, tolerance)
+
+        if not engine.finder.vetting.accepts(f"the kernel for a {pooled.kind}", plan, is_right):
+            return None
+        remember(known, problem, call)
+        return call
+
+
+def _suit(tensors: Sequence[Tensor]) -> bool:
+    x = tensors[0]
+    if x.dim() != 4 or x.dtype not in _TYPES or not x.numel() or not (x.is_cpu or x.is_cuda):
+        return False
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
+        return False
+    form = ((*x.shape[:2], 1, 1), x.dtype, x.device, True)
+    return all((each.shape, each.dtype, each.device, each.is_contiguous()) == form for each in tensors[1:])
+
+
+def _lies_on(x: Tensor, backend: ArrayBackend) -> bool:
+    """No such step is worth a copy to another device."""
+    device = backend.engine.device
+    return device.launcher == "cuda" if x.is_cuda else device.is_cpu
+
+
+def _plan(pooled: Pooled, images: Images, shape: tuple[int, ...], engine: Engine) -> Plan:
+    if pooled.kind == "mean":
+        return pooling.mean(images, engine.device)
+    if pooled.kind == "gate":
+        return pooling.gate(images, pooled.has_sigmoid, engine.device)
+    return pooling.maximum(images, pooled.taps, pooled.stride, pooled.padding, (shape[1], shape[2]), engine.device)
+
+
+def _run(backend: ArrayBackend, call: PreparedCall, pooled: Pooled, tensors: Sequence[Tensor], last: bool) -> Tensor:
+    arrays = {role: as_laid_out(each, True) for role, each in zip(pooled.roles, tensors, strict=True)}
+    return as_result(backend.run(call, arrays, None, None), last)
