@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 import sys
@@ -34,6 +35,8 @@ def pytest_configure(config):
     os.environ.pop("MIOPY_FIND_MODE", None)
     os.environ["MIOPY_WORKERS"] = "0"  # Or the kernel that a test runs would depend on the time.
     if not hasattr(config, "workerinput"):  # Workers inherit the folder, and so share compiled kernels.
+        # Under PYTHONDONTWRITEBYTECODE, each of the many processes that tests start would compile the package again.
+        compileall.compile_dir(Path(miopy.__file__).parent, quiet=2)
         home = tempfile.TemporaryDirectory(prefix="miopy-tests-")
         config.add_cleanup(home.cleanup)
         os.environ["MIOPY_HOME"] = home.name

@@ -64,6 +64,12 @@ def disguised(handle, **capabilities):
     engine.device = engine.runtime.device = engine.finder.device = replace(engine.device, **capabilities)
     if not engine.device.is_cpu:
         handle._host._in_place = False
+    if not engine.device.is_cpu and engine.device.platform == "Intel(R) OpenCL":
+        # Vectorising a GPU's work-items would take half the time of compiling, and no GPU does it that way.
+        compile_, size = engine.runtime.compile, "reqd_work_group_size(GROUP_SIZE, 1, 1)"
+        engine.runtime.compile = lambda source: compile_(
+            replace(source, text=source.text.replace(size, f"{size}, intel_vec_len_hint(1)"))
+        )
     return handle
 
 
