@@ -31,8 +31,10 @@ class Filter:
     joining: Literal["chain", "sum", "parts"] = "chain"
 
 
-def plan_of(work: Filter, shape: Shape, source: str, result: str, device: Device) -> tuple[Plan, dict[str, np.ndarray]]:
-    """And the tables that it reads, by name."""
+def plan_of(
+    work: Filter, shape: Shape, source: str, result: str, device: Device, is_plain: bool = False
+) -> tuple[Plan, dict[str, np.ndarray]]:
+    """And the tables that it reads, by name. A plain one runs each pass in the one kernel that takes any."""
     is_complex, fill = source.startswith("complex"), work.fill
     plain = _PLAIN_TYPES.get(result, result)
     whole = Stage(
@@ -42,11 +44,11 @@ def plan_of(work: Filter, shape: Shape, source: str, result: str, device: Device
         plain,
         (fill.real, fill.imag if is_complex else fill.real),
     )
-    builder, elements = _Builder(device), math.prod(whole.result_shape)
+    builder, elements = _Builder(device, is_plain), math.prod(whole.result_shape)
     if work.joining == "sum" and (cross := _as_cross(whole, result)):
         builder.add(cross, SOURCE, RESULT)
     elif work.joining == "chain":
-        stages = _stages(whole, device)
+        stages = _stages(whole, device, is_plain)
         targets = [(RESULT, _SPARE)[later % 2] for later in reversed(range(len(stages)))]
         for stage, reading, writing in zip(stages, (SOURCE, *targets), targets, strict=False):
             builder.add(stage, reading, writing)
@@ -66,14 +68,17 @@ def plan_of(work: Filter, shape: Shape, source: str, result: str, device: Device
 
 
 class _Builder:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, is_plain: bool) -> None:
         self.launches: list[Launch] = []
         self.tables: dict[str, np.ndarray] = {}
-        self._device = device
+        self._device, self._is_plain = device, is_plain
 
     def add(self, stage: Stage, source: str, result: str) -> None:
         table = f"table{len(self.tables)}"
         self.tables[table], buffers = stage.table(), (source, table, result)
+        if self._is_plain:
+            self.launches.append(general_launch(stage, buffers, self._device))
+            return
         if self._device.is_cpu and (sheets := sheets_of(stage)):
             rough = f"rough_{table}"
             if launches := screened_launches(sheets, buffers, rough, _DONE, self._device):
@@ -97,14 +102,14 @@ def _fast_launch(stage: Stage, buffers: tuple[str, ...], device: Device) -> Laun
     return (strips_launch if device.is_cpu else tiles_launch)(sheets, buffers, device) if sheets else None
 
 
-def _stages(whole: Stage, device: Device) -> list[Stage]:
+def _stages(whole: Stage, device: Device, is_plain: bool) -> list[Stage]:
     """Two passes share a launch wherever they can."""
     passes, stages, source = list(whole.passes), [], whole.source_dtype
     if _commutes(whole):
         passes.sort(key=lambda each: each.reaches)
     while passes:
         stage = replace(whole, passes=tuple(passes[:2]), source_dtype=source)
-        if len(passes) > 1 and not _fast_launch(stage, (), device):
+        if len(passes) > 1 and (is_plain or not _fast_launch(stage, (), device)):
             stage = replace(stage, passes=(passes[0],))
         stages.append(stage)
         passes, source = passes[len(stage.passes) :], whole.result_dtype

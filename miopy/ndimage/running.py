@@ -14,6 +14,7 @@ from miopy.dispatch.arrays.backend import Array, ArrayBackend, OverlapError
 from miopy.dispatch.prepared import PreparedCall, remember
 from miopy.ndimage import checks
 from miopy.ndimage.planning import RESULT, SOURCE, Filter, plan_of
+from miopy.ndimage.vetting import needs_plain_kernels
 from miopy.plan import Plan
 from miopy.runtime.executable import Executable
 from miopy.search.candidates import check_buffer
@@ -51,7 +52,8 @@ def filtered(backend: ArrayBackend, work: Filter, source: Array, target: checks.
             check_buffer(name, form, math.prod(form) * dtype.itemsize, device)
         plan, tables = Plan(), dict[str, np.ndarray]()
         if 0 not in shape:
-            plan, tables = plan_of(work, shape, source_type.name, target.dtype.name, device)
+            is_plain = needs_plain_kernels(backend, work, shape, source_type, target.dtype)
+            plan, tables = plan_of(work, shape, source_type.name, target.dtype.name, device, is_plain)
         # Other weights of the same size share the compiled plan.
         about = (repr(plan), result_shape, target.dtype)
         bare = cached(backend, about, lambda: call_of(backend, plan, RESULT, result_shape, target.dtype))

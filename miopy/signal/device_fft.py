@@ -14,9 +14,8 @@ from miopy.dispatch.arrays import kinds
 from miopy.dispatch.arrays.backend import Array, ArrayBackend
 from miopy.ndimage.checks import type_of
 from miopy.ndimage.running import cached, call_of
-from miopy.plan import Plan
 from miopy.problem import ConvProblem
-from miopy.search.candidates import check_fits
+from miopy.search.candidates import Candidate, check_fits
 from miopy.signal.fourier import fast_size, working_type
 from miopy.signal.window import Window, shape_of
 from miopy.solvers.generic.fft import LEAST_TAPS, Fft
@@ -29,7 +28,7 @@ _SECONDS_PER_CALL, _PASSES_OVER_MEMORY = 2e-4, 40
 
 def solver_plan(
     signal: Array, filter_shape: Shape, window: Window, dtype: np.dtype[Any], device: Device
-) -> tuple[ConvProblem, Plan] | None:
+) -> tuple[ConvProblem, Candidate] | None:
     """None unless the filter is real, long, and along one axis."""
     taps = math.prod(filter_shape)
     if taps < LEAST_TAPS or taps != max(filter_shape) or dtype.name not in ("float32", "float64"):
@@ -49,22 +48,28 @@ def solver_plan(
 @functools.lru_cache(64)
 def _planned(
     x_shape: Shape, taps: int, padding: tuple[int, int], source: str, dtype: str, device: Device
-) -> tuple[ConvProblem, Plan]:
+) -> tuple[ConvProblem, Candidate]:
     channels, solver, varying = x_shape[2], Fft(), replace(device, shapes_vary=True)
     types: dict[str, Any] = {"dtype": source, "w_dtype": dtype, "out_dtype": dtype}
     problem = ConvProblem(
         x_shape=x_shape, w_shape=(channels, taps, 1), padding=[padding], groups=channels, layout="NWC", **types
     )
-    plan = solver.plan(problem, varying, solver.default_config(problem, varying))
-    return problem, plan.packing_each_call().with_run_time_sizes()
+    config = solver.default_config(problem, varying)
+    plan = solver.plan(problem, varying, config)
+    return problem, Candidate(solver, config, plan.packing_each_call().with_run_time_sizes())
 
 
 def by_solver(
-    backend: ArrayBackend, problem: ConvProblem, plan: Plan, signal: Array, taps: np.ndarray, window: Window
-) -> Array:
-    check_fits(problem, backend.engine.device)
-    shape, dtype = shape_of(window), np.dtype(problem.out_dtype)
-    call = cached(backend, (problem, shape), lambda: call_of(backend, plan, "y", shape, dtype))
+    backend: ArrayBackend, problem: ConvProblem, candidate: Candidate, signal: Array, taps: np.ndarray, window: Window
+) -> Array | None:
+    """None if its kernels fail on an untried device."""
+    engine, shape, dtype = backend.engine, shape_of(window), np.dtype(problem.out_dtype)
+    check_fits(problem, engine.device)
+    if (problem, shape) not in engine.calls.filters:
+        backend.refuse_if_capturing()
+        if not engine.finder.vetting.passes(problem, candidate):
+            return None
+    call = cached(backend, (problem, shape), lambda: call_of(backend, candidate.plan, "y", shape, dtype))
     w = np.tile(taps.ravel()[::-1].astype(dtype), problem.groups)
     return backend.run(call, {"x": signal, "w": w}, None, None)
 

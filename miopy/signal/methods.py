@@ -61,14 +61,16 @@ def convolved(
     if summing <= fourier.SECONDS_PER_CALL:
         return direct.convolve(signal, on_host(taps, handle), window, dtype, handle)
     planned = device_fft.solver_plan(signal, shapes[1], window, dtype, device)
-    solving = planned[1].seconds if planned else math.inf
+    solving = planned[1].plan.seconds if planned else math.inf
     transforming = (
         device_fft.library_seconds(*shapes, dtype, device) if on_cuda else fourier.seconds(*shapes, window, dtype)
     )
     if may_sum and (summing <= min(solving, transforming) or not _suits_fft(signal, taps, dtype, handle)):
         return direct.convolve(signal, on_host(taps, handle), window, dtype, handle)
     if planned and solving < transforming:
-        return device_fft.by_solver(backend, *planned, signal, on_host(taps, handle), window)
+        result = device_fft.by_solver(backend, *planned, signal, on_host(taps, handle), window)
+        if result is not None:
+            return result
     axes = [axis for axis, count in enumerate(taps.shape) if count > 1] or [0]
     if on_cuda and len(axes) <= 3:  # As many as every library transforms at once.
         return device_fft.by_library(signal, like(signal, taps, handle), axes, window, dtype)

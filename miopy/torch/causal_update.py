@@ -20,7 +20,7 @@ from miopy.dispatch.arrays.torch_cpu import as_numpy, as_tensor, refuse_if_freed
 from miopy.dispatch.engine import Engine
 from miopy.dispatch.prepared import remember
 from miopy.errors import BadParameterError
-from miopy.plan import Launch, RunTime
+from miopy.plan import Launch, Plan, RunTime
 from miopy.runtime import environment
 from miopy.runtime.executable import Executable
 from miopy.runtime.interface import Buffer
@@ -77,11 +77,17 @@ def _observed(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, nam
     _check(x, state, weight, bias)
     result: Tensor
     if settings.wants_gradient((x, state, weight, bias)) or compat.is_transformed() or stock.is_exporting_to_onnx():
-        window = torch.cat([state[:, :, 1:], x[:, :, None]], 2)
-        result = activations.activated(causal_conv1d(window, weight, bias)[:, :, -1], name, values).to(x.dtype)
-        state.copy_(window)
+        result = _composed(x, state, weight, bias, name, values)
     else:
         result = torch.ops.miopy.causal_conv1d_update.default(x, state, weight, bias, name, [*values])
+    return result
+
+
+def _composed(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, name: str, values: Any) -> Tensor:
+    """Without the update's own kernel."""
+    window = torch.cat([state[:, :, 1:], x[:, :, None]], 2)
+    result = activations.activated(causal_conv1d(window, weight, bias)[:, :, -1], name, values).to(x.dtype)
+    state.copy_(window)
     return result
 
 
@@ -105,6 +111,8 @@ class _Update(Site):
             refuse_if_freed(tensor)
         backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
         named = dict(zip(_AXES, tensors, strict=False))
+        if not _is_trusted(backend, named, self._activation):
+            return _composed(x, state, weight, bias, *activations.spelled(self._activation)), None
         if not x.is_cuda:
             shortcut = _on_host(backend, named, self._activation)
             return shortcut(*tensors), shortcut
@@ -139,6 +147,35 @@ def _launch(device: Device, tensors: Mapping[str, Tensor], activation: Activatio
     if device.is_cpu and tensors["state"].numel() <= _MOST_ON_ONE_CORE:
         return replace(launch, groups=1, sizes={**launch.sizes, "SPAN": RunTime(batch * channels)})
     return launch
+
+
+def _is_trusted(backend: ArrayBackend, tensors: Mapping[str, Tensor], activation: Activation) -> bool:
+    """On an untried device, whether the kernel agrees with PyTorch on other data of these shapes."""
+    engine, stream = backend.engine, backend.stream
+    if not engine.device.is_untried:
+        return True
+
+    def is_right() -> bool:
+        generator = torch.Generator().manual_seed(0)
+        given = {
+            name: torch.randn(each.shape, generator=generator, device="cpu").to(each.dtype)
+            for name, each in tensors.items()
+        }
+        prepared, result = _prepared(backend, given, activation, is_dense=True), torch.zeros_like(given["x"])
+        arrays = {name: as_numpy(each) for name, each in (given | {"y": result}).items()}
+        buffers = {name: stream.upload(each) for name, each in arrays.items()} | {PARAMETERS: prepared.parameters}
+        window = torch.cat([given["state"][:, :, 1:], given["x"][:, :, None]], 2)
+        with stream.lock:
+            prepared.executable.run(stream, buffers)
+        for name in ("state", "y"):
+            stream.download(buffers[name], arrays[name])
+        sums = (window.double() * given["w"]).sum(2) + given.get("bias", 0)
+        expected = activations.activated(sums, *activations.spelled(activation))
+        slack = max(torch.finfo(result.dtype).eps, 1e-4)
+        return torch.equal(given["state"], window) and torch.allclose(result.double(), expected, slack, slack)
+
+    plan = Plan((_launch(engine.device, tensors, activation, is_dense=True),))
+    return engine.finder.vetting.accepts("The kernel of causal_conv1d_update", plan, is_right)
 
 
 @dataclass(frozen=True)
