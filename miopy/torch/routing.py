@@ -76,8 +76,21 @@ ORIGINALS = {stand_in: target for target, stand_in in STAND_INS.items()}
 
 
 class Routing(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._outer_checkpoint = _checkpoint()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (STAND_INS[func] if func in STAND_INS and not is_overridden() else func)(*args, **kwargs or {})
+        if func not in STAND_INS or is_overridden():
+            return func(*args, **kwargs or {})
+        # A checkpoint that began within this stretch is recomputed outside it, and must save the same tensors then.
+        if (frame := _checkpoint()) and frame is not self._outer_checkpoint and not is_routed(frame.recompute_fn):
+            frame.recompute_fn = functools.partial(call, frame.recompute_fn)
+        return STAND_INS[func](*args, **kwargs or {})
+
+
+def _checkpoint() -> Any:
+    return None if torch.compiler.is_compiling() else compat.checkpoint_frame()
 
 
 def is_overridden() -> bool:

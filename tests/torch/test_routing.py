@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402, N812
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import miopy  # noqa: E402
 import miopy.torch  # noqa: E402
@@ -135,6 +136,32 @@ def test_a_pickled_graph_stays_converted_and_can_be_reverted():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert not pytorchs_convolutions(lambda: assert_close(loaded(x), ours(x)))
     assert pytorchs_convolutions(lambda: miopy.torch.revert(loaded)(x))
+
+
+class Checkpointed(Weighted):
+    def forward(self, x):
+        def inner(x):
+            return F.conv2d(x[0], self.w, padding="same").relu()[None]
+
+        def outer(x):
+            return F.conv2d(checkpoint(inner, x, use_reentrant=False), self.w, padding=1).sin()
+
+        return checkpoint(outer, x, use_reentrant=False)
+
+
+def test_a_checkpointed_closure_is_recomputed_as_it_first_ran():
+    (ours, theirs), x = pair(Checkpointed()), image()
+    assert not pytorchs_convolutions(lambda: trains(ours.train(), x))
+    assert_close(trains(ours, x), trains(theirs, x), 1e-3)
+
+
+def test_a_checkpoint_around_a_routed_module_leaves_other_calls_alone():
+    def gradient(model):
+        y = checkpoint(lambda x: F.conv2d(model(x)[0], model.w, padding="same"), x, use_reentrant=False)
+        return torch.autograd.grad(y.sum(), model.w)
+
+    (ours, theirs), x = pair(ByHelper()), image()
+    assert_close(gradient(ours), gradient(theirs), 1e-3)
 
 
 def test_a_routed_model_compiles_without_a_break():
