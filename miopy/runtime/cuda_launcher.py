@@ -1,24 +1,23 @@
-"""Generates the shortest way from a few addresses to the launches of one executable.
+"""Generates the shortest way from a few addresses to the launches of some executables.
 
-All its kernels read their pointers from one table, so a call fills that and asks the driver to launch.
+All their kernels read their pointers from one table, so a call fills that and asks the driver to launch.
 """
 
 import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
 from miopy.runtime.cuda import CudaRuntime
 from miopy.runtime.executable import Executable
+from miopy.runtime.generating import Writer
 
-# It takes the stream, the scratch's address and each operand's. It launches nothing and gives False if an operand is
-# null or misaligned.
-Launcher = Callable[..., bool]
+# Where a buffer lies: a variable that holds an address, and the bytes from there. Without a variable, the address.
+Place = tuple[str | None, int]
 
 
 class Operand(NamedTuple):
@@ -44,46 +43,27 @@ def _launch_kernel() -> Any:
     return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<launcher>", "exec")
-
-
-def launcher(
-    runtime: CudaRuntime, executable: Executable, operands: Sequence[Operand], fixed: Mapping[str, int]
-) -> Launcher:
-    """It holds only addresses, so its caller keeps the executable alive, and the buffers at the `fixed` addresses."""
-    given = {each.buffer: f"a{place} + {each.offset}" for place, each in enumerate(operands)}
-    given |= {name: f"scratch + {offset}" for name, (offset, _) in executable.regions.items()}
-    slots = [*given, *(name for name in fixed if name not in given)]
-    table = (ctypes.c_uint64 * len(slots))(*(fixed.get(name, 0) for name in slots))
-    names: dict[str, Any] = {
-        "table": table,
-        "fill": struct.Struct(f"{len(given)}Q").pack_into,
-        "lock": threading.Lock(),
-        "launch": _launch_kernel(),
-        "again": functools.partial(_launch_in_context, runtime),
-    }
-    arguments = [f"a{place}" for place in range(len(operands))]
-    faults = [f"not {name} or {name} & {each.alignment - 1}" for name, each in zip(arguments, operands, strict=True)]
-    lines = [
-        f"def launcher(stream, scratch, {', '.join(arguments)}):",
-        f"    if {' or '.join(faults)}: return False",
-        "    with lock:",
-        f"        fill(table, 0, {', '.join(given.values())})".replace(" + 0", ""),
-    ]
-    for place, step in enumerate(executable.steps):
-        places = [ctypes.addressof(table) + 8 * slots.index(name) for _, name in step.buffers]
-        names[f"parameters{place}"] = (ctypes.c_void_p * (len(places) + 1))(*places, ctypes.addressof(step.sizes))
-        names[f"config{place}"] = config = _Config.from_buffer_copy(_Config.from_address(step.config.getPtr()))
-        names[f"pointer{place}"] = ctypes.byref(config)
-        names[f"function{place}"] = ctypes.c_void_p(int(step.function.handle))
-        call = f"function{place}, parameters{place}"
-        lines.append(f"        config{place}.stream = stream")
-        lines.append(f"        if launch(pointer{place}, {call}, None): again(config{place}, {call})")
-    exec(_compiled("\n".join([*lines, "    return True"])), names)
-    generated: Launcher = names.pop("launcher")
-    return generated
+def write_launches(code: Writer, runtime: CudaRuntime, runs: Sequence[tuple[Executable, Mapping[str, Place]]]) -> None:
+    """On the stream in the variable `stream`. The code holds only addresses, so its caller keeps the rest alive."""
+    used = dict.fromkeys(places[name] for each, places in runs for step in each.steps for _, name in step.buffers)
+    varying = [place for place in used if place[0]]
+    slots = {place: slot for slot, place in enumerate(dict.fromkeys([*varying, *used]))}
+    table = (ctypes.c_uint64 * len(slots))(*(offset for _, offset in slots))
+    addresses = (f"{name} + {code.constant(offset)}" if offset else f"{name}" for name, offset in varying)
+    fill = code.call(struct.Struct(f"{len(varying)}Q").pack_into, code.constant(table), "0", *addresses)
+    code.add(f"with {code.constant(threading.Lock())}:", f"    {fill}")
+    launch, again = code.constant(_launch_kernel()), code.constant(functools.partial(_launch_in_context, runtime))
+    for executable, places in runs:
+        for step in executable.steps:
+            pointers = [ctypes.addressof(table) + 8 * slots[places[name]] for _, name in step.buffers]
+            parameters = (ctypes.c_void_p * (len(pointers) + 1))(*pointers, ctypes.addressof(step.sizes))
+            config = _Config.from_buffer_copy(_Config.from_address(step.config.getPtr()))
+            name, kernel = code.constant(config), code.constant(ctypes.c_void_p(int(step.function.handle)))
+            rest = f"{kernel}, {code.constant(parameters)}"
+            code.add(
+                f"    {name}.stream = stream",
+                f"    if {launch}({code.constant(ctypes.byref(config))}, {rest}, None): {again}({name}, {rest})",
+            )
 
 
 def _launch_in_context(runtime: CudaRuntime, config: _Config, function: ctypes.c_void_p, parameters: Any) -> None:

@@ -18,7 +18,7 @@ from miopy.dispatch.prepared import CallKey, PreparedCall
 from miopy.errors import BadParameterError
 from miopy.extras import Extras
 from miopy.runtime import environment
-from miopy.torch import compat, host, observing
+from miopy.torch import compat, host, observing, straight_line
 from miopy.torch.geometry import Geometry, as_laid_out, as_result, in_memory_order
 from miopy.torch.settings import Settings
 from miopy.torch.sites import Shortcut
@@ -119,33 +119,17 @@ class Binding:
 
     def shortcut(self, names: Sequence[str], offsets: Mapping[str, int] | None = None) -> Shortcut:
         """For dense tensors with these names. On CUDA a name may stand for its tensor from a byte's offset on."""
-        ask, event, is_profiling = self.ask, self.event, compat.is_profiling
-        settled = None if ask else self.call()
-        run = self._launching(settled, names, offsets) if settled else _refusing
-        bound: PreparedCall | None = None
-
-        def shortcut(*tensors: Tensor) -> Any:
-            nonlocal ask, bound, run
-            if (asking := ask) is not None:
-                # It follows a swap itself. To refuse would have a graph record the steps before it twice.
-                call, is_settled = asking(tensors[0])
-                if call is not bound:
-                    run = self._launching(call, names, offsets)
-                ask, bound = (None, None) if is_settled else (asking, call)
-            if not is_profiling():
-                return run(*tensors)
-            with compat.profiler_event(event, tensors):
-                return run(*tensors)
-
-        return shortcut
+        if self.ask:
+            return straight_line.of(_Following(self.ask, lambda call: self._launching(call, names, offsets)))
+        return self._launching(call, names, offsets) if (call := self.call()) else _refusing
 
     def _launching(self, call: PreparedCall, names: Sequence[str], offsets: Mapping[str, int] | None) -> Shortcut:
         if self.backend.engine.device.launcher == "cuda":
             from miopy.torch import cuda
 
-            return cuda.shortcut(self.backend, call, names, offsets or {}, self.form)
+            return cuda.shortcut(self.backend, call, names, offsets or {}, self.form, self.event)
         if self.backend.engine.device.is_cpu:
-            return host.shortcut(self.backend, call, names, self.channels_last)
+            return straight_line.of(host.shortcut(self.backend, call, names, self.channels_last), self.event)
         alive = weakref.ref(call)
 
         def run(*tensors: Tensor) -> Tensor | None:
@@ -155,7 +139,26 @@ class Binding:
             arrays = {name: as_laid_out(each, self.channels_last) for name, each in zip(names, tensors, strict=True)}
             return as_result(self.backend.run(kept, arrays, None, None), self.channels_last)
 
-        return run
+        return straight_line.of(run, self.event)
+
+
+class _Following:
+    """It follows a swap of kernels itself. To refuse would have a graph record the steps before it twice."""
+
+    def __init__(
+        self, ask: Callable[[Tensor], tuple[PreparedCall, bool]], launching: Callable[[PreparedCall], Shortcut]
+    ) -> None:
+        self._ask, self._launching = ask, launching
+        self._bound: tuple[PreparedCall | None, Shortcut] = None, _refusing
+        self.final: Shortcut | None = None
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        if self.final is not None:
+            return self.final(*tensors)
+        (call, is_settled), (bound, run) = self._ask(tensors[0]), self._bound
+        run = run if call is bound else self._launching(call)
+        self._bound, self.final = (None if is_settled else call, run), run if is_settled else None
+        return run(*tensors)
 
 
 def _refusing(*tensors: Tensor) -> None:

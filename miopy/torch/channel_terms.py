@@ -48,7 +48,7 @@ def by_operators(tensors: Mapping[str, Tensor], eps: float, wide: torch.dtype) -
     """The scale and the shift, by PyTorch's operators. Either is None where there is nothing to do."""
     bias, mean, variance, gain, shift = (tensors[role].detach().to(wide) if role in tensors else None for role in ROLES)
     if mean is None or variance is None:
-        return None, bias
+        return gain, bias if gain is None else gain * (0 if bias is None else bias)
     scale = (variance + eps).rsqrt() * (1 if gain is None else gain)
     return scale, ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
 

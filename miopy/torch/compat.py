@@ -1,6 +1,7 @@
 """All that miopy takes from PyTorch's private interface."""
 
 import functools
+import operator
 import re
 import sys
 import types
@@ -62,14 +63,22 @@ def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It also fails under another dispatch mode, transform or tracer than is at work now.
     """
+    places: dict[int, int] = {}
+    firsts = [places.setdefault(id(each), place) for place, each in enumerate(tensors)]
+    distinct = [*places.values()]
     check: Callable[..., bool] = _GUARDS.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        *map(tensors.__getitem__, distinct), dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
-    return check
+    if len(distinct) == len(tensors):
+        return check
+    # PyTorch's guard refuses a tensor that comes twice, as an input that is also the residual does.
+    repeated = operator.itemgetter(*firsts)
+    return lambda *others: all(map(operator.is_, others, repeated(others))) and check(*[others[at] for at in distinct])
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, less the preparations for torch.func."""
+    """Its `apply`, less the preparations for torch.func. Autograd then calls its `backward` with nothing between."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply: Callable[..., Any] = vars(_C._FunctionBase)["apply"].__get__(None, function)
     return apply
 
@@ -104,7 +113,8 @@ def checkpoint_frame() -> Any:
     pack = (_C._autograd._top_saved_tensors_default_hooks(False) or (None,))[0]
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
-    return next((each for cell in pack.__closure__ or () if hasattr(each := cell.cell_contents, "recompute_fn")), None)
+    cells = getattr(pack, "__closure__", None) or ()
+    return next((each for cell in cells if hasattr(each := cell.cell_contents, "recompute_fn")), None)
 
 
 def is_ordinary(tensor: Any) -> bool:

@@ -15,10 +15,12 @@ from miopy.torch import settings, stock
 from miopy.torch.geometry import Geometry, checked_geometry, is_channels_last, per_axis
 from miopy.torch.gradients import Direction
 from miopy.torch.sites import Shortcut, Site
+from miopy.torch.straight_line import Recorder, StraightLine, Value
 
 Steps = int | Sequence[int]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_CASTS = dict(zip(FLOATS, (Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double), strict=True))
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -90,8 +92,13 @@ class _Function(Site):
         shortcut = direction.shortcut_for(*operands)
         if shortcut is None or all(map(operator.is_, operands, tensors)):
             return result, shortcut
-        types = [each.dtype for each in operands]
-        return result, lambda *given: shortcut(*map(Tensor.to, given, types))
+        casts = [None if each is given else _CASTS[each.dtype] for each, given in zip(operands, tensors, strict=True)]
+
+        def body(record: Recorder, *values: Value) -> Any:
+            pairs = zip(casts, values, strict=True)
+            return record(shortcut, *[record(cast, value) if cast else value for cast, value in pairs])
+
+        return result, StraightLine(body)
 
 
 _sites: dict[bytes, _Function] = {}

@@ -1,6 +1,6 @@
 """The operators' derivatives. Each one's gradients are the other two, so they can be differentiated again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from miopy.torch import compat, operators, settings
 from miopy.torch.geometry import Geometry
-from miopy.torch.sites import Shortcut, Site
+from miopy.torch.sites import Shortcut, Site, Wrapped
+from miopy.torch.straight_line import Recorder, StraightLine, Value
 
 # What makes the gradient of each tensor argument, if it is wanted.
 Makers = tuple[Callable[[], Tensor], ...]
@@ -22,7 +23,7 @@ class Direction:
         # `math` is what set_math had chosen for the forward pass that this one is a gradient of.
         self.kind, self.target, self.geometry, self.math = kind, target, geometry, math
         self._kernel: operators.Kernel | None = None
-        self._gradients: dict[tuple[bool, ...], _Gradients] = {}
+        self._gradients: dict[Hashable, _Gradients] = {}
 
     @staticmethod
     def backward_data(
@@ -39,7 +40,7 @@ class Direction:
             # PyTorch's way to an operator written in Python takes longer than most kernels do on a GPU.
             self.math = self.math or settings.chosen_math()
             result = (
-                _apply_directly((self, self.kernel.run), *tensors)
+                _apply_directly((self.kernel.run, self._gradients_of(tensors)), *tensors)
                 if settings.wants_gradient(tensors)
                 else self.kernel.run(*tensors)
             )
@@ -55,7 +56,8 @@ class Direction:
             return self.kernel.shortcut_for(*tensors)
         with torch.no_grad():  # As it is inside a Function.
             launch = self.kernel.shortcut_for(*tensors)
-        return launch and partial(_apply_directly, (self, launch))
+        gradients = self._gradients_of(tensors)
+        return launch and Wrapped(launch, lambda launch: partial(_apply_directly, (launch, gradients)))
 
     @property
     def kernel(self) -> operators.Kernel:
@@ -67,14 +69,19 @@ class Direction:
         rest = [bias] * (self.kind != "backward_weights") + [[*self.target]] * (self.kind != "forward")
         return operators.OPERATORS[self.kind](first, second, *rest, *self.geometry)
 
-    def gradients(self, wanted: tuple[bool, ...]) -> "_Gradients":
-        if wanted not in self._gradients:
-            self._gradients[wanted] = _Gradients(self.kind, self.geometry, self.math, wanted)
-        return self._gradients[wanted]
+    def gradients(self, wanted: tuple[bool, ...], bias_type: torch.dtype | None = None) -> "_Gradients":
+        if (key := (wanted, bias_type)) not in self._gradients:
+            self._gradients[key] = _Gradients(self.kind, self.geometry, self.math, *key)
+        return self._gradients[key]
+
+    def _gradients_of(self, tensors: Sequence[Tensor]) -> "_Gradients":
+        # Under autocast the bias is wider than the rest. A GPU then sums straight into its type, which spares a cast.
+        bias_type = tensors[2].dtype if len(tensors) > 2 and tensors[2].is_cuda else None
+        return self.gradients(tuple([each.requires_grad for each in tensors]), bias_type)
 
 
-def _bias_gradient(dy: Tensor) -> Tensor:
-    return dy.sum([0, *range(2, dy.dim())], dtype=dy.dtype)
+def _bias_gradient(dy: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return dy.sum([0, *range(2, dy.dim())], dtype=dtype or dy.dtype)
 
 
 def _of_forward(dy: Tensor, x: Tensor, w: Tensor, geometry: Geometry, math: str | None) -> Makers:
@@ -118,28 +125,42 @@ def _made(makers: Makers, wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
 class _Gradients(Site):
     """All of one call's, behind one guard. It takes the result's gradient and the two operands."""
 
-    def __init__(self, kind: str, geometry: Geometry, math: str | None, wanted: tuple[bool, ...]) -> None:
+    def __init__(
+        self, kind: str, geometry: Geometry, math: str | None, wanted: tuple[bool, ...], bias_type: torch.dtype | None
+    ) -> None:
         super().__init__()
-        self._kind, self._geometry, self._math, self._wanted = kind, geometry, math, wanted
+        self._kind, self._geometry, self._math, self._wanted, self._bias_type = kind, geometry, math, wanted, bias_type
 
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
         (dy, x, w), geometry, math = tensors, self._geometry, self._math
-        gradients = _made(_MAKERS[self._kind](dy, x, w, geometry, math), self._wanted)
-        if self._kind != "forward" or torch.is_grad_enabled() or not settings.is_unobserved(tensors):
+        makers = (*_MAKERS[self._kind](dy, x, w, geometry, math)[:2], lambda: _bias_gradient(dy, self._bias_type))
+        gradients = _made(makers, self._wanted)
+        if torch.is_grad_enabled() or not settings.is_unobserved(tensors):
             return gradients, None
-        (wants_x, wants_w, *wants_bias), math = self._wanted, math or settings.chosen_math()
-        of_x = Direction.backward_data(x.shape, w.shape, geometry, math).shortcut_for(dy, w) if wants_x else None
-        of_w = Direction("backward_weights", w.shape, geometry, math).shortcut_for(dy, x) if wants_w else None
-        if (wants_x and not of_x) or (wants_w and not of_w):
+        math = math or settings.chosen_math()
+        # Each direction, with its operands' places among the tensors.
+        if self._kind == "forward":
+            ways = [(Direction.backward_data(x.shape, w.shape, geometry, math), 0, 2)]
+        elif self._kind == "transpose" and geometry.forward_shape(dy.shape, w.shape) == x.shape:
+            ways = [(Direction("forward", (), geometry, math), 0, 2)]
+        else:
             return gradients, None
+        ways.append(
+            (Direction("backward_weights", w.shape, geometry, math), *((0, 1), (1, 0))[self._kind != "forward"])
+        )
+        parts: list[tuple[Any, ...] | None] = [
+            (direction.shortcut_for(tensors[first], tensors[second]), first, second) if is_wanted else None
+            for (direction, first, second), is_wanted in zip(ways, self._wanted, strict=False)
+        ]
+        if any(part and part[0] is None for part in parts):
+            return gradients, None
+        axes, dtype = (0, *range(2, dy.dim())), self._bias_type or dy.dtype
+        parts += [(lambda dy: dy.sum(axes, dtype=dtype), 0) if is_wanted else None for is_wanted in self._wanted[2:]]
 
-        def shortcut(dy: Tensor, x: Tensor, w: Tensor) -> Any:
-            dx, dw = of_x and of_x(dy, w), of_w and of_w(dy, x)
-            if (wants_x and dx is None) or (wants_w and dw is None):
-                return None
-            return (dx, dw, _bias_gradient(dy) if wants_bias[0] else None) if wants_bias else (dx, dw)
+        def body(record: Recorder, *values: Value) -> Any:
+            return tuple(part and record(part[0], *[values[place] for place in part[1:]]) for part in parts)
 
-        return gradients, shortcut
+        return gradients, StraightLine(body)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -158,15 +179,16 @@ for _kind, _operator in operators.OPERATORS.items():
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, way: tuple[Direction, Shortcut], *tensors: Tensor) -> Any:
-        ctx.direction, launch = way
-        ctx.save_for_backward(tensors[0], tensors[1])
-        result = launch(*tensors)
-        return ctx.direction.kernel.run(*tensors) if result is None else result
+    def forward(ctx: Any, way: tuple[Shortcut, _Gradients], *tensors: Tensor) -> Any:
+        launch, ctx.gradients = way
+        if (result := launch(*tensors)) is not None:  # A checkpoint counts what is saved.
+            ctx.save_for_backward(tensors[0], tensors[1])
+        return result
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.direction.gradients(ctx.needs_input_grad[1:]).run(gradients[0], *ctx.saved_tensors)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, w = ctx.saved_tensors
+        return None, *ctx.gradients.run(dy, x, w)
 
 
 _apply_directly = compat.bare_apply(_Direct)
@@ -187,7 +209,9 @@ class _Transformable(torch.autograd.Function):
         ctx.save_for_backward(*tensors[:2])
         ctx.save_for_forward(*tensors[:2])
 
-    backward = staticmethod(_Direct.backward)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.direction.gradients(ctx.needs_input_grad[1:]).run(gradients[0], *ctx.saved_tensors)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Any:

@@ -21,8 +21,10 @@ from miopy.torch.cache import ACTIVATED, FROZEN, ORIGINAL, cache_of, clear_cache
 from miopy.torch.functional import convolve
 from miopy.torch.fusion import call_sites
 from miopy.torch.fusion.steps import Fused, Step
+from miopy.torch.geometry import is_channels_last
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Function = Callable[[Tensor], Tensor]
 
 _MOST_STEPS = 8
 
@@ -37,7 +39,7 @@ class Converted(nn.Module):
     """What converted layers and blocks share."""
 
     def train(self, mode: bool = True) -> Self:
-        if mode and not torch.compiler.is_compiling():
+        if mode and not torch.compiler.is_compiling() and FROZEN in self.__dict__:
             clear_cache(self)
         return super().train(mode)
 
@@ -93,11 +95,14 @@ def _patch_test(stock: type, rank: int) -> Callable[[], bool]:
     )
     own = getattr(stock, method) if compat.is_pytorchs_own(getattr(stock, method)) else None
     function = getattr(torch, name)
-    return lambda: (
-        getattr(stock, method) is not own
-        or getattr(functional, name) is not function
-        or (not torch.compiler.is_compiling() and compat.is_any_function_mode() and routing.is_overridden())
-    )
+    is_any_function_mode = compat.is_any_function_mode
+
+    def is_patched() -> bool:
+        if getattr(stock, method) is not own or getattr(functional, name) is not function:
+            return True
+        return is_any_function_mode() and not torch.compiler.is_compiling() and routing.is_overridden()
+
+    return is_patched
 
 
 # A module's attributes are slow to read one by one.
@@ -110,38 +115,48 @@ def _convolve(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, 
     attributes = layer.__dict__
     if torch.compiler.is_compiling() or attributes["training"] or "_is_replica" in attributes:
         return _as_written(_options(layer, extra), input, weight, bias)
+    if torch.is_grad_enabled() and type(weight) is nn.Parameter and weight.requires_grad:
+        return _as_written(_options(layer, extra), input, weight, bias)
+    run = _runner(layer, weight, bias, extra)
+    return run(input, weight) if bias is None else run(input, weight, bias)
+
+
+def _activated(
+    layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, after: Function
+) -> Any:
+    """`after` is the activation as the caller wrote it."""
+    run = _runner(layer, weight, bias, None, activation, after)
+    return run(input, weight) if bias is None else run(input, weight, bias)
+
+
+def _runner(
+    layer: Layer,
+    weight: Tensor,
+    bias: Tensor | None,
+    extra: Any,
+    activation: Activation | None = None,
+    after: Function | None = None,
+) -> Callable[..., Any]:
+    """For inference. It takes the input, the weights, and the bias if there is one."""
+    attributes = layer.__dict__
     # Weights that are computed for each call, as under weight norm, come under no promise.
     is_frozen = (
         FROZEN in attributes and weight is (own := attributes["_parameters"]).get("weight") and bias is own.get("bias")
     )
-    try:
-        key = marshal.dumps((_options_of(attributes), extra, bias is None, is_frozen), 2)
+    try:  # Unlike a tuple, these bytes tell 1 from 1.0 and from True.
+        key = marshal.dumps((_options_of(attributes), extra, bias is None, is_frozen), 2), activation
     except (ValueError, KeyError):
-        return _as_written(_options(layer, extra), input, weight, bias)
-    steps = cache_of(layer)
-    if (step := steps.get(key)) is None:
+        return _unfused(_options(layer, extra), after)
+    if (run := (runners := cache_of(layer)).get(key)) is None:
         options, roles = copy.deepcopy(_options(layer, extra)), ("x", "w") if bias is None else ("x", "w", "bias")
-        remember(
-            steps, key, step := Step(Fused(*options), roles, partial(_as_written, options), is_frozen), _MOST_STEPS
-        )
-    return step.run(input, weight) if bias is None else step.run(input, weight, bias)
+        fused, ending = replace(Fused(*options), activation=activation), "the rest is not traced" if after else ""
+        run = Step(fused, roles, _unfused(options, after), is_frozen, ending).run
+        remember(runners, key, run, _MOST_STEPS)
+    return run
 
 
-def _activated(
-    layer: Layer, tensors: tuple[Any, ...], activation: Activation, after: Callable[[Tensor], Tensor]
-) -> Any:
-    """`after` is the activation as the caller wrote it."""
-    own, options = layer._parameters, _options(layer, None)
-    is_frozen = FROZEN in layer.__dict__ and all(map(operator.is_, tensors[1:], (own.get("weight"), own.get("bias"))))
-    steps, key = cache_of(layer), (repr(options), len(tensors), is_frozen, activation)
-    if (step := steps.get(key)) is None:
-        options, roles = copy.deepcopy(options), ("x", "w", "bias")[: len(tensors)]
-        fused = replace(Fused(*options), activation=activation)
-        step = Step(
-            fused, roles, lambda *given: after(_as_written(options, *given)), is_frozen, "the rest is not traced"
-        )
-        remember(steps, key, step, _MOST_STEPS)
-    return step.run(*tensors)
+def _unfused(options: tuple[Any, ...], after: Function | None) -> Callable[..., Tensor]:
+    return partial(_as_written, options) if after is None else lambda *given: after(_as_written(options, *given))
 
 
 def _options(layer: Layer, extra: Any) -> tuple[Any, ...]:
@@ -158,6 +173,29 @@ def _as_written(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: T
     return convolve(rank, input, weight, bias, stride, padding, dilation, groups, extra, True)
 
 
+def _for_dynamo(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Any:
+    """The usual call goes straight to its operator, since Dynamo checks all that it traced again before each call."""
+    stride, padding, dilation, groups = layer.stride, layer.padding, layer.dilation, layer.groups
+    if (
+        layer.padding_mode == "zeros"
+        and type(stride) is type(padding) is type(dilation) is tuple
+        and all(type(each) is int and each >= 0 for each in (*stride, *padding, *dilation, groups))
+        and 0 not in (*stride, *dilation, groups)
+        and type(x) is Tensor
+        and all(type(each) is nn.Parameter and each.device == x.device for each in (w, w if bias is None else bias))
+        and x.dim() - 2 == w.dim() - 2 == len(stride) == len(padding) == len(dilation) == layer._miopy_rank
+        and (x.is_cuda or x.is_cpu)
+        and x.dtype == w.dtype == (w if bias is None else bias).dtype
+        and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and x.numel() != 0
+        and not torch.is_autocast_enabled(x.device.type)
+    ):
+        sides = [cells for cells in padding for _ in (0, 1)]
+        last = is_channels_last(x, w)
+        return torch.ops.miopy.forward.default(x, w, bias, [*stride], sides, [*dilation], groups, last)
+    return _as_written(_options(layer, None), x, w, bias)
+
+
 def _may_promise(layer: Layer) -> bool:
     return compat.is_eager() and not (layer.training or torch.is_grad_enabled() or "_is_replica" in layer.__dict__)
 
@@ -167,13 +205,14 @@ class Forward(Layer):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         if self._miopy_is_patched():
             return self._miopy_stock._conv_forward(self, input, weight, bias)
+        if torch.compiler.is_dynamo_compiling():
+            return _for_dynamo(self, input, weight, bias)
         if (
             ACTIVATED in self.__dict__
             and _may_promise(self)
             and call_sites.awaits_activation(sys._getframe(1), self.__dict__[ACTIVATED])
         ):
-            tensors = (input, weight) if bias is None else (input, weight, bias)
-            return call_sites.Promise(partial(_activated, self, tensors))
+            return call_sites.Promise(partial(_activated, self, input, weight, bias))
         return _convolve(self, input, weight, bias, None)
 
 

@@ -16,6 +16,8 @@ from miopy.solvers.common.epilogue import PARAMETERS
 from miopy.torch import channel_terms
 from miopy.torch.binding import NARROW_BIASES, Adapter, Binding, Convolving, adapter
 from miopy.torch.channel_terms import Terms
+from miopy.torch.sites import Shortcut
+from miopy.torch.straight_line import Recorder, StraightLine, Value
 
 # Makes one operand of a launch from all of a call's tensors.
 Source = Callable[[Sequence[Tensor]], Tensor]
@@ -38,35 +40,44 @@ class Bound:
     def __call__(self, *tensors: Tensor) -> Any:
         return self.alone(*tensors)
 
+    @property
+    def final(self) -> Shortcut | None:
+        return self.alone.final
+
     @cached_property
-    def alone(self) -> Callable[..., Any]:
+    def alone(self) -> StraightLine:
         if self.terms is None:
             return self.reading(None)
-        folder, read = channel_terms.on_cuda(self.binding.backend, [self.terms]), getter(self.term_places)
+        folder, places = channel_terms.on_cuda(self.binding.backend, [self.terms]), self.term_places
         convolve = self.reading(folder.offsets(0))
 
-        def shortcut(*tensors: Tensor) -> Any:
-            terms = folder.shortcut(*read(tensors))
-            return None if terms is None else convolve(*tensors, terms)
+        def body(record: Recorder, *values: Value) -> Any:
+            return record(convolve, *values, record(folder.shortcut, *[values[at] for at in places]))
 
-        return shortcut
+        return StraightLine(body)
 
-    def reading(self, offsets: Mapping[str, int] | None) -> Callable[..., Any]:
+    def reading(self, offsets: Mapping[str, int] | None) -> StraightLine:
         """With the offsets of its terms, the shortcut takes the tensor that holds them last."""
         operands = {**self.operands, **dict.fromkeys(_TERMS if self.terms else (), -1)}
         launch, is_current = self.binding.shortcut([*operands], offsets), self.is_current
-        places = [each for each in operands.values() if isinstance(each, int)]
-        if len(places) == len(operands):
-            if is_current is None and places == [*range(len(places))]:
-                return launch
-            read = getter(places)
-        else:
-            sources = [operator.itemgetter(each) if isinstance(each, int) else each for each in operands.values()]
 
-            def read(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-                return [source(tensors) for source in sources]
+        def body(record: Recorder, *values: Value) -> Any:
+            # Only the kernel reads these, so they need not exist as tensors.
+            direct = {each % len(values) for each in operands.values() if isinstance(each, int)}
+            others = [None if place in direct else value for place, value in enumerate(values)]
+            if is_current is not None:
+                record.check(lambda *tensors: is_current(tensors) or None, *others)
+            ready = (
+                values[each] if isinstance(each, int) else record(_taking_each(each), *others)
+                for each in operands.values()
+            )
+            return record(launch, *ready)
 
-        return lambda *tensors: launch(*read(tensors)) if is_current is None or is_current(tensors) else None
+        return StraightLine(body)
+
+
+def _taking_each(source: Source) -> Shortcut:
+    return lambda *tensors: source(tensors)
 
 
 def getter(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -1,8 +1,9 @@
 """What a call takes from its surroundings: the handle, the math mode, and PyTorch's switches."""
 
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from miopy.problem import MATH_MODES
 from miopy.torch import compat, observing
 
 _handle: Handle | None = None
-# Stands for the handle in keys, which must not keep it alive.
+# Stands for the handle in guards, which must not keep it alive.
 _handle_number = 0
 _math: str | None = None
 
@@ -72,21 +73,37 @@ def current(dtype: torch.dtype, is_cuda: bool, math: str | None = None) -> Setti
     return Settings(math, compat.wants_determinism() or compat.cudnn_wants_determinism(), _handle)
 
 
-def surroundings(shape: torch.Size, count: int) -> Hashable:
-    """A key for calls on so many tensors, the first of this shape: it changes with any switch that bears on them."""
-    return (
-        shape,
-        count,
-        _handle_number,
-        _math,
-        observing.observer is None,
-        torch.is_grad_enabled(),
-        compat.wants_determinism(),
-        compat.cudnn_wants_determinism(),
-        compat.cudnn_precision(),
-        compat.forward_mode["_current_level"],
-        compat.is_any_autocast() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu")),
-    )
+def guard_of(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool]:
+    """Tells whether others have the form of these, and every switch that bears on them stands as it does now."""
+    alike, count, handle_number, math = compat.guard_of(tensors), len(tensors), _handle_number, _math
+    has_gradients, ours, cudnns = torch.is_grad_enabled, compat.wants_determinism, compat.cudnn_wants_determinism
+    had_gradients, was_deterministic, forward_mode = has_gradients(), ours() or cudnns(), compat.forward_mode
+    # `alike` sees autocast go on or off, but not its type.
+    switches: list[Callable[[], object]] = [
+        partial(torch.get_autocast_dtype, kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)
+    ]
+    if any(each.is_cuda and each.dtype == torch.float32 for each in tensors):
+        switches.append(compat.cudnn_precision)
+    if tensors[0].is_cuda and torch.cuda.device_count() > 1:
+        switches.append(compat.cuda_device)
+    positions = [(switch, switch()) for switch in switches]
+
+    def fits(others: Sequence[Any]) -> bool:
+        if len(others) != count or not alike(*others):
+            return False
+        for switch, position in positions:
+            if switch() != position:
+                return False
+        return (
+            _handle_number == handle_number
+            and _math == math
+            and observing.observer is None
+            and has_gradients() is had_gradients
+            and (ours() or cudnns()) is was_deterministic
+            and forward_mode["_current_level"] < 0
+        )
+
+    return fits
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype:
