@@ -45,11 +45,19 @@ class Chain(Site):
         for place, (step, reads, drops) in enumerate(self._links, len(tensors)):
             operands = [values[at] for at in reads]
             values[place] = step.run(*operands)
-            shortcuts.append(step.shortcut_for(*operands) or _Learning(step))
+            shortcuts.append(step.shortcut_for(*operands))
             for at in drops:
                 values[at] = None
-        joined = _Joined(self._links, shortcuts, self._outputs, len(tensors), ref(self))
-        return [values[place] for place in self._outputs], StraightLine(joined.body)
+        shortcut = joined(self, self._links, shortcuts, self._outputs, len(tensors))
+        return [values[place] for place in self._outputs], shortcut
+
+
+def joined(
+    site: Site, links: Sequence[Link], shortcuts: Sequence[Shortcut | None], outputs: Sequence[int], inputs: int
+) -> Shortcut:
+    """For a site whose links have just run. It forgets its shortcuts when one of theirs refuses midway."""
+    known = [shortcut or _Learning(link.step) for link, shortcut in zip(links, shortcuts, strict=True)]
+    return StraightLine(_Joined([*links], known, [*outputs], inputs, ref(site)).body)
 
 
 class _Learning:
@@ -67,7 +75,7 @@ class _Learning:
 
 class _Joined:
     def __init__(
-        self, links: list[Link], shortcuts: list[Shortcut], outputs: list[int], inputs: int, chain: ref[Chain]
+        self, links: list[Link], shortcuts: list[Shortcut], outputs: list[int], inputs: int, chain: ref[Site]
     ) -> None:
         self._outputs, self._inputs, self._chain = outputs, inputs, chain
         self._links, self._shortcuts = dict(enumerate(links, inputs)), dict(enumerate(shortcuts, inputs))
