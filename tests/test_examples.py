@@ -22,6 +22,12 @@ def output_of(example):
     return finished.stdout
 
 
+@pytest.fixture
+def untimed(monkeypatch):
+    """Racing every solver for each layer would take most of the time, and other examples do that."""
+    monkeypatch.setenv("MIOPY_FIND_MODE", "fast")
+
+
 def test_demo():
     first, table, second = re.split(r"^\d\. .*$", output_of("demo.py"), flags=re.MULTILINE)[1:]
     assert "benchmarks=0" not in first
@@ -29,12 +35,12 @@ def test_demo():
     assert "compiles=0, benchmarks=0, find_db_hits=1" in second
 
 
-def test_train():
+def test_train(untimed):
     pytest.importorskip("sklearn")
     assert float(re.search(r"([\d.]+)%", output_of("train.py"))[1]) > 95
 
 
-def test_classify():
+def test_classify(untimed):
     for module in ("huggingface_hub", "safetensors", "skimage", "torch"):
         pytest.importorskip(module)
     output = output_of("classify.py")

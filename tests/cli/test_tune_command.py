@@ -142,7 +142,8 @@ print("address", cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
 """
-# Few solvers take this, which saves compiles.
+# These tests are about the cluster, so they compile little.
+ONE_SOLVER = ("--solver", "DirectGeneral")
 SPARSE = {"x_shape": [1, 4, 16, 16], "w_shape": [4, 4, 2, 2], "stride": 2, "direction": "backward_weights"}
 
 
@@ -189,7 +190,7 @@ def test_a_cluster_retries_a_killed_workers_job_and_merges_by_device(tmp_path, h
     with running("-c", CLUSTER, tmp_path, other, **LOCAL_VARIABLES) as cluster:
         address = next((line.split()[1] for line in cluster.stdout if line.startswith("address")), None)
         assert address, cluster.stderr.read()
-        words = (path, "--trials", 1, "--ray", address, "--json", "--report", tmp_path / "r.html")
+        words = (path, *ONE_SOLVER, "--trials", 1, "--ray", address, "--json", "--report", tmp_path / "r.html")
         with running("-m", "miopy", "tune", *words, MIOPY_HOME=home, **LOCAL_VARIABLES) as command:
             killed, most_at_once = None, 0
             while command.poll() is None:
@@ -214,7 +215,7 @@ def test_a_local_cluster_keeps_to_this_machine_and_leaves_nothing_running(tmp_pa
     pytest.importorskip("ray")
     path, seen, addresses = tmp_path / "layers.jsonl", {}, set()
     path.write_text(json.dumps(SPARSE))
-    with running("-m", "miopy", "tune", path, "--trials", 0, "--ray", "local", "--json") as command:
+    with running("-m", "miopy", "tune", path, *ONE_SOLVER, "--trials", 0, "--ray", "local", "--json") as command:
         while command.poll() is None:
             seen |= (now := family(command))
             for each in now:
