@@ -31,8 +31,8 @@ _OVERWRITABLE = ("residual", "gated")
 class _Step:
     """Values are numbered: the chain's inputs, then each step's result."""
 
-    def __init__(self, shortcut: Shortcut, reads: Sequence[int], drops: Sequence[int], place: int) -> None:
-        self.shortcut, self.read, self.drops, self.place = shortcut, getter(reads), set(drops), place
+    def __init__(self, bound: Bound, reads: Sequence[int], drops: Sequence[int], place: int) -> None:
+        self.bound, self.read, self.drops, self.place = bound, getter(reads), set(drops), place
 
 
 class _Queued(_Step):
@@ -40,7 +40,7 @@ class _Queued(_Step):
 
     def __init__(self, bound: Bound, reads: Sequence[int], drops: Sequence[int], place: int) -> None:
         super().__init__(bound, reads, drops, place)
-        self.bound, self.ask, self.call = bound, bound.binding.ask, bound.binding.call
+        self.ask, self.call = bound.binding.ask, bound.binding.call
         self.operands = {name: reads[at] for name, at in bound.operands.items() if isinstance(at, int)}
         spent = [value for name, value in self.operands.items() if name in _OVERWRITABLE and value in drops]
         self.may_overwrite = next((value for value in spent if reads.count(value) == 1), None)
@@ -97,7 +97,7 @@ class _Run:
 
     def run_alone(self, step: _Step) -> bool:
         self.wait()
-        self.values[step.place] = step.shortcut(*step.read(self.values))
+        self.values[step.place] = step.bound(*step.read(self.values))
         self._drop(step.drops)
         return self.values[step.place] is not None
 
@@ -133,14 +133,14 @@ class _Run:
         return self.stream.share(as_buffer(result)), result
 
 
-def joined(links: Sequence[Any], shortcuts: Sequence[Shortcut], outputs: Sequence[int], inputs: int) -> Shortcut:
-    """Each link has the `reads` and `drops` of its step. The first shortcut that is a Bound must be a CPU's."""
-    stream = next(each for each in shortcuts if isinstance(each, Bound)).binding.backend.stream
+def joined(links: Sequence[Any], bounds: Sequence[Bound], outputs: Sequence[int], inputs: int) -> Shortcut:
+    """Each link has the `reads` and `drops` of its step."""
+    stream = bounds[0].binding.backend.stream
     assert isinstance(stream, OpenCLStream)
     results, blanks, tensor_places = getter(outputs), [None] * len(links), set(outputs)
     steps: list[_Step] = []
-    for place, (link, each) in enumerate(zip(links, shortcuts, strict=True), inputs):
-        if isinstance(each, Bound) and each.binding.backend.stream is stream and _can_queue(each, link.reads, inputs):
+    for place, (link, each) in enumerate(zip(links, bounds, strict=True), inputs):
+        if each.binding.backend.stream is stream and _can_queue(each, link.reads, inputs):
             steps.append(_Queued(each, link.reads, link.drops, place))
         else:
             steps.append(_Step(each, link.reads, link.drops, place))

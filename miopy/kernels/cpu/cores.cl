@@ -3,7 +3,7 @@
 {% from "common/elements.cl" import wrapper with context %}
 {% from "common/epilogue.cl" import finisher, result_type with context %}
 {{ result_type(epilogue) }}
-{{ finisher("finish", epilogue) }}
+{{ finisher("finish", early_epilogue | default(epilogue)) }}
 {{ wrapper(padding_mode) }}
 typedef {{ c_type(source_dtype) }} source_t;
 

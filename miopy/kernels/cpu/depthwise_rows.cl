@@ -1,24 +1,25 @@
 // Depthwise forward and backward-data on a CPU, with the channels last, reading the source where it lies.
 //
-// A work-item takes SPAN rows of the result. It walks along each, ITEM_W elements at a time and through all their
-// channels, so that it reads and writes memory nearly in order. The weights are [tap][channel].
+// A work-item takes BLOCK_C channels of SPAN rows of the result. It walks along each, ITEM_W elements at a time and
+// through those channels, so that it reads and writes memory nearly in order. The weights are [tap][channel].
 //
-// Needs WIDTH to divide the channels.
+// Needs WIDTH to divide the channels and BLOCK_C.
 {% from "common/elements.cl" import reader with context %}
 {% from "common/epilogue.cl" import finisher with context %}
 {% from "cpu/depthwise_slide.cl" import slide with context %}
 {% include "cpu/cores.cl" %}
 {% include "cpu/depthwise_slide.cl" %}
-{{ finisher("finish_vector", epilogue, WIDTH, true) }}
+{{ finisher("finish_vector", early_epilogue, WIDTH, true) }}
+{% include "cpu/late_activation.cl" %}
 {{ reader("read", source_dtype, epilogue.accumulator, WIDTH) }}
 {{ reader("read_w", epilogue.accumulator, epilogue.accumulator, WIDTH) }}
 
 // `clear` promises that no element along W lies in the padding or past the result's end.
 INLINE void compute_elements(Result result, global const source_t *image, global const acc_t *w, Sizes sizes,
-                             Pixel pixel, int count, const bool clear) {
+                             Pixel pixel, long first, long end, int count, const bool clear) {
     const Taps deep = taps_reaching(pixel.d, pixel.d, SOURCE_D, TAPS_D, TAP_STEP_D);
     const Taps high = taps_reaching(pixel.h, pixel.h, SOURCE_H, TAPS_H, TAP_STEP_H);
-    NO_UNROLL for (long channel = 0; channel < GROUPS; channel += WIDTH) {
+    NO_UNROLL for (long channel = first; channel < end; channel += WIDTH) {
         acc_v accumulators[ITEM_W];
         UNROLL for (int j = 0; j < ITEM_W; j++) accumulators[j] = 0;
         NO_UNROLL for (index_t tap_d = deep.begin; tap_d < deep.end; tap_d++)
@@ -50,29 +51,48 @@ INLINE void compute_elements(Result result, global const source_t *image, global
         UNROLL for (int i = 0; i < ITEM_W * WIDTH; i += LINE(result.out))
             PREFETCH(result.out + pixel.result + ahead + i);
 {% endif %}
-        {{ "UNROLL" if epilogue.is_brief else "NO_UNROLL" }} for (int j = 0; j < ITEM_W; j++)
+        {{ "UNROLL" if early_epilogue.is_brief else "NO_UNROLL" }} for (int j = 0; j < ITEM_W; j++)
             if (clear || j < count)
                 finish_vector(result, pixel.result + channel + j * (long)PHASES_W * RESULT_STRIDE_W, channel,
                               accumulators[j]);
     }
+    activate_runs(result, result.out + pixel.result + first, end - first, min(count, ITEM_W), PHASES_W * GROUPS);
+}
+
+INLINE bool is_clear(Sizes sizes, index_t column, index_t columns) {
+    const index_t w = ORIGIN_W + column * STEP_W;
+    return column + ITEM_W <= columns && w >= 0
+        && w + (ITEM_W - 1) * STEP_W + (MOST_TAPS_W - 1) * TAP_STEP_W < SOURCE_W;
 }
 
 KERNEL void depthwise_rows(global const source_t *restrict source, global const acc_t *restrict w, RESULT_PARAMETERS,
                            Sizes sizes) {
     const Result result = RESULT;
-    FOR_EACH_ITEM(item, BATCH * COUNT_D * COUNT_H * PHASES) {
-        uindex_t n = item;
+    uindex_t id = get_group_id(0);
+    const index_t first = peel(&id, CEIL_DIV(GROUPS, BLOCK_C)) * BLOCK_C;
+    const index_t end = GROUPS % BLOCK_C == 0 ? first + BLOCK_C : min(first + BLOCK_C, GROUPS);
+    const index_t end_row = min(((index_t)id + 1) * SPAN, BATCH * COUNT_D * COUNT_H * PHASES);
+    NO_UNROLL for (index_t row = id * SPAN; row < end_row; row++) {
+        uindex_t n = row;
         sizes.phase = peel(&n, PHASES);
         const index_t h = peel(&n, COUNT_H), d = peel(&n, COUNT_D), columns = CEIL_DIV(RESULT_W - FIRST_W, PHASES_W);
-        NO_UNROLL for (index_t column = 0; column < columns; column += ITEM_W) {
-            const Pixel pixel = pixel_at(sizes, (Position){ n, d, h, column });
-            if (!pixel.exists) break;
-            global const source_t *image = source + n * SOURCE_STRIDE_N;
-            if (column + ITEM_W <= columns && pixel.w >= 0
-                && pixel.w + (ITEM_W - 1) * STEP_W + (MOST_TAPS_W - 1) * TAP_STEP_W < SOURCE_W)
-                compute_elements(result, image, w, sizes, pixel, ITEM_W, true);
-            else
-                compute_elements(result, image, w, sizes, pixel, columns - column, false);
-        }
+        if (!pixel_at(sizes, (Position){ n, d, h, 0 }).exists) continue;
+#define COMPUTE(column, clear) \
+    compute_elements(result, source + n * SOURCE_STRIDE_N, w, sizes, pixel_at(sizes, (Position){ n, d, h, column }), \
+                     first, end, clear ? ITEM_W : columns - column, clear)
+{% if ("SOURCE_W", "RESULT_W", "ORIGIN_W", "FIRST_W") | reject("in", fixed) | list %}
+        NO_UNROLL for (index_t column = 0; column < columns; column += ITEM_W)
+            if (is_clear(sizes, column, columns)) COMPUTE(column, true);
+            else COMPUTE(column, false);
+{% else %}
+        // With the two ends apart, the compiler knows which of their elements lie in the padding.
+        const index_t last = (columns - 1) / ITEM_W * ITEM_W;
+        const bool are_clear = is_clear(sizes, ITEM_W, columns) && is_clear(sizes, last - ITEM_W, columns);
+        COMPUTE(0, false);
+        NO_UNROLL for (index_t column = ITEM_W; column < last; column += ITEM_W)
+            if (are_clear || is_clear(sizes, column, columns)) COMPUTE(column, true);
+            else COMPUTE(column, false);
+        if (last) COMPUTE(last, false);
+{% endif %}
     }
 }

@@ -11,7 +11,8 @@
 {% from "cpu/register_tile.cl" import register_tile with context %}
 {% include "cpu/cores.cl" %}
 {{ register_tile(arithmetic, "" if STAGED else "global", "global") }}
-{{ finishers("finish_vector", epilogue, WIDTH, true) }}
+{{ finishers("finish_vector", early_epilogue, WIDTH, true) }}
+{% include "cpu/late_activation.cl" %}
 
 #define FOR_EACH_ROW_OF_TAPS(tap_d, tap_h) \
     NO_UNROLL for (index_t tap_d = 0; tap_d < TAPS_D; tap_d++) \
@@ -115,7 +116,7 @@ INLINE void store_tile(Result result, Sizes sizes, const Pixel *pixels, index_t 
         NO_UNROLL for (int n = 0; pixels[m].exists && n < min(filters, (index_t)PANEL); n++)
             finish(result, pixels[m].result + channel + n, channel + n, totals[m][n]);
 {% else %}
-{% if epilogue.is_brief %}
+{% if early_epilogue.is_brief %}
     if (FILTERS % PANEL == 0 || filters >= PANEL) {
         FOR_EACH_ACCUMULATOR(m, v)
             if (pixels[m].exists)
@@ -190,6 +191,14 @@ OUT_OF_LINE void compute_item(global const source_t *restrict source, global con
 {% endif %}
             store_tile(result, sizes, pixels, group * FILTERS + filter, FILTERS - filter, accumulators);
         }
+{% if early_epilogue != epilogue %}
+        // Without phases, the pixels of a tile follow each other in the result.
+        const index_t runs = PHASES == 1 ? min(end_pixel - first, (index_t)TILE_M) : 1;
+        UNROLL for (int m = 0; m < TILE_M; m++)
+            if (PHASES == 1 ? m == 0 : pixels[m].exists)
+                activate_runs(result, result.out + pixels[m].result + group * FILTERS + first_filter,
+                              end_filter - first_filter, runs, GROUPS * FILTERS);
+{% endif %}
     }
 }
 

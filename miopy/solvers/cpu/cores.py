@@ -1,7 +1,7 @@
 """What the CPU's own kernels share: their launch, and the split over the cores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ from miopy.device import Device
 from miopy.plan import Launch, RunTime, Size
 from miopy.problem import ConvProblem
 from miopy.solvers.common.cost import traffic_seconds
-from miopy.solvers.common.epilogue import epilogue_of
+from miopy.solvers.common.epilogue import Epilogue, epilogue_of
 from miopy.solvers.common.grid import ceil_div, round_up
 from miopy.solvers.common.sliding_window import SlidingWindow, sliding_window_of
 
@@ -58,6 +58,12 @@ def balanced_block(extent: int, most: int, step: int, device: Device, others: in
     return ceil_div(steps, blocks) * step
 
 
+def early_part(epilogue: Epilogue) -> Epilogue:
+    """Without an activation that had better wait (kernels/cpu/late_activation.cl)."""
+    is_late = not epilogue.is_brief and epilogue.dtype == epilogue.activation_dtype == "float32"
+    return replace(epilogue, activation=None) if is_late else epilogue
+
+
 def window_launch(
     kernel: str,
     problem: ConvProblem,
@@ -69,9 +75,11 @@ def window_launch(
     sizes: Mapping[str, Size],
     context: Mapping[str, Any],
     seconds: float,
+    activates_late: bool = False,
 ) -> Launch:
     """For a kernel that includes kernels/cpu/cores.cl. It takes the source, `buffers`, and the epilogue's."""
     source, epilogue = problem.operands[0], epilogue_of(problem)
+    epilogues = {"epilogue": epilogue, "early_epilogue": early_part(epilogue) if activates_late else epilogue}
     return Launch(
         kernel,
         (source, *buffers, *epilogue.buffers),
@@ -79,7 +87,7 @@ def window_launch(
         group_size=1,
         constants=constants,
         sizes={**window.sizes(), "SOURCE_ELEMENTS": problem.elements_of(source), **sizes},
-        context={**window.context(problem), "epilogue": epilogue, **context},
+        context={**window.context(problem), **epilogues, **context},
         # Always: LLVM 15 has been seen to widen a 32-bit offset that starts in the padding as if it were unsigned.
         wide=True,
         seconds=seconds,

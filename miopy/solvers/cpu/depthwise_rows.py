@@ -1,6 +1,6 @@
 """The CPU's depthwise convolution for small filters with the channels last (kernels/cpu/depthwise_rows.cl)."""
 
-from miopy import layouts
+from miopy import dtypes, layouts
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -8,7 +8,7 @@ from miopy.solvers.base import Solver
 from miopy.solvers.common.cost import cpu_seconds
 from miopy.solvers.common.cpu_limits import native_width
 from miopy.solvers.common.direct_general import border_plan
-from miopy.solvers.common.grid import ceil_div, widest
+from miopy.solvers.common.grid import balanced, ceil_div, round_up, widest
 from miopy.solvers.common.packing import PACKED, packed_by_tap
 from miopy.solvers.common.sliding_window import sliding_window_of
 from miopy.solvers.cpu import cores
@@ -20,6 +20,9 @@ from miopy.solvers.cpu.depthwise_slide import (
     why_not_across_channels,
 )
 from miopy.solvers.space import Config, Space, at_most, covering
+
+# More than this would crowd the source out of the first cache, so the channels are then taken in blocks.
+_MOST_WEIGHT_BYTES, _BLOCK_BYTES = 20_000, 256
 
 
 class DepthwiseRows(Solver):
@@ -54,7 +57,7 @@ class DepthwiseRows(Solver):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         packing, window = packed_by_tap(problem, device)
-        along_w, (span, items) = window.slides[2], _split(problem, device)
+        along_w, (block_c, span, items) = window.slides[2], _split(problem, device, config)
         tap_counts = sorted({phase.taps for phase in along_w.phases} - {0})
         launch = cores.window_launch(
             "depthwise_rows",
@@ -63,19 +66,24 @@ class DepthwiseRows(Solver):
             (PACKED,),
             items,
             constants=slide_constants(along_w, config) | {"AHEAD": config.ahead},
-            sizes={"SPAN": span},
+            sizes={"SPAN": span, "BLOCK_C": block_c},
             context=slide_context(along_w, config, along_w.most_taps) | {"tap_counts": tap_counts},
             seconds=_seconds(cores.Work(problem, device), config),
+            activates_late=True,
         )
         return packing + Plan((launch,)) + border_plan(problem, device)
 
 
-def _split(problem: ConvProblem, device: Device) -> tuple[int, int]:
-    """The rows of a work-item, and how many items there are."""
-    window = sliding_window_of(problem)
-    rows = window.pixels // window.slides[2].count * window.phases
-    span = ceil_div(rows, 8 * device.compute_units)
-    return span, ceil_div(rows, span)
+def _split(problem: ConvProblem, device: Device, config: Config) -> tuple[int, int, int]:
+    """The channels and the rows of a work-item, and how many items there are."""
+    window, size = sliding_window_of(problem), dtypes.size_of(problem.accumulator)
+    rows, block_c = window.pixels // window.slides[2].count * window.phases, window.groups
+    # The prefetches count on whole pixels.
+    if not config.ahead and window.patch * window.groups * size > _MOST_WEIGHT_BYTES:
+        block_c = round_up(balanced(window.groups, _BLOCK_BYTES // size), 16)
+    blocks = ceil_div(window.groups, block_c)
+    span = ceil_div(rows, round_up(ceil_div(8 * device.compute_units, blocks), min(device.compute_units, 4)))
+    return block_c, span, blocks * ceil_div(rows, span)
 
 
 def _seconds(work: cores.Work, config: Config) -> float:
@@ -83,8 +91,8 @@ def _seconds(work: cores.Work, config: Config) -> float:
     along_w = window.slides[2]
     tiles = ceil_div(along_w.count, config.item_w)
     per_row = slide_cycles(along_w, device, config.item_w, along_w.most_taps)
-    # The tiles at both ends check every element.
-    per_row += min(2 / tiles, 1) * 0.7 * along_w.span(config.item_w)
+    if device.shapes_vary or len(along_w.phases) > 1:  # The tiles at both ends then check every element.
+        per_row += min(2 / tiles, 1) * 0.7 * along_w.span(config.item_w)
     per_tile = window.mean_taps / along_w.most_taps * 1.3 * per_row + 6 + 1.5 * config.item_w
     cycles = window.pixels / along_w.count * window.phases * tiles * (30 + window.groups / config.width * per_tile)
-    return cpu_seconds(device, cycles, _split(work.problem, device)[1], work.traffic)
+    return cpu_seconds(device, cycles, _split(work.problem, device, config)[2], work.traffic)

@@ -92,6 +92,7 @@ class DirectChannelsLast(Solver):
             sizes={"BLOCK_M": block_m, "BLOCK_N": block_n},
             context={"arithmetic": arithmetic},
             seconds=product.seconds(config),
+            activates_late=True,
         )
         return packing + Plan((launch,)) + border_plan(problem, device)
 

@@ -7,6 +7,7 @@ import miopy
 from miopy.runtime import discovery, probe
 from miopy.solvers import registry
 from miopy.solvers.cpu.register_tile import arithmetic_of
+from miopy.solvers.space import Config
 from tests.helpers.support import check_solver, disguised, make_problem, random_array, solver_names
 
 pytestmark = pytest.mark.kernels
@@ -150,3 +151,18 @@ def test_the_faster_cpu_runtime_comes_first():
     if not {"PoCL", "Intel(R) OpenCL"} <= set(families):
         pytest.skip("it needs both runtimes")
     assert families.index("Intel(R) OpenCL") < families.index("PoCL")
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "changes"),
+    [
+        ("DirectChannelsLast", ((2, 5, 7, 3), (23, 5, 1, 1), {}), {}),
+        ("DirectChannelsLast", ((1, 6, 5, 5), (70, 3, 3, 3), {"groups": 2}), {"block_n": 16}),
+        ("DepthwiseRows", ((2, 232, 5, 16), (232, 1, 5, 5), {"padding": 2, "groups": 232}), {"item_w": 3}),
+        ("DepthwiseRows", ((1, 6, 4, 9), (6, 1, 3, 3), {"padding": 5, "groups": 6}), {"item_w": 2}),
+    ],
+)
+def test_a_late_activation_reaches_each_element_once(handle, name, case, changes):
+    problem = make_problem(*case[:2], True, **case[2], activation="swish", bias=True, residual=True)
+    solver = registry.solvers()[name]
+    check_solver(handle, problem, solver, Config(solver.default_config(problem, handle.device), **changes))
