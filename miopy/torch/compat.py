@@ -43,6 +43,8 @@ profiler_event: Callable[[str, Sequence[Any]], Any] = _C._profiler._RecordFuncti
 # On the current device. It takes the shape, the strides and the type, and goes round the dispatcher.
 empty_on_cuda: Callable[..., Tensor] = _GUARDS._empty_strided_cuda
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+# Copies each tensor of one list into its place in another, on CUDA in a few launches.
+copy_all: Callable[..., Any] = torch._foreach_copy_
 # What Dynamo records for torch.nn.functional.pad.
 pad: Any = _C._nn.pad
 # These exist only in a build for CUDA.

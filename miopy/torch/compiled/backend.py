@@ -11,11 +11,13 @@ from torch import Tensor, fx
 
 from miopy.errors import MiopyWarning
 from miopy.torch import compat, routing, settings, stock
-from miopy.torch.compiled import layouts, operator
+from miopy.torch.compiled import layouts, norms, operator, weights
 from miopy.torch.fusion import matcher, upsampling
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.nodes import name_of
-from miopy.torch.fusion.norms import Normed, pays
+from miopy.torch.fusion.norm_biases import hand_over_biases
+from miopy.torch.fusion.norm_launches import dense
+from miopy.torch.fusion.normed import Normed
 from miopy.torch.fusion.steps import PASSING, Fused
 from miopy.torch.fusion.written import AsWritten, replace_by_calls
 from miopy.torch.geometry import is_channels_last
@@ -32,14 +34,20 @@ def backend(
     for node in reversed(graph.nodes):  # Dynamo leaves these behind, and they would count as readers.
         if not node.users and name_of(node) in ("size", "getitem"):
             graph.erase_node(node)
+    ranks = _ranks_with_channels_last(graph)
+    if torch.is_grad_enabled():
+        weights.cast_together(graph, ranks)
+        hand_over_biases(graph)
     found = matcher.matches(graph, with_linear=False)
     # Inductor fuses a norm over channels with its neighbours, which a kernel of ours would prevent.
-    found = [each for each in found if isinstance(each.fused, Fused) or each.fused.kind == "group"]
-    # One convolution alone would not repay two changes of layout.
-    last = sum(isinstance(each.fused, Fused) and each.fused.rank > 1 for each in found) > 1
+    found = [each for each in found if isinstance(each.fused, Fused) or each.fused.kind in ("group", "batch")]
     name = uuid.uuid4().hex[:12] if is_frozen else ""
-    calls = [(each, _call_of(each, last, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]
-    layouts.restore_strides(graph, set(replace_by_calls(graph, calls)))
+    calls = [(each, _call_of(each, ranks, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]
+    ours = dict(zip(replace_by_calls(graph, calls), found, strict=True))
+    layouts.restore_strides(graph, ours)
+    for node, match in ours.items():
+        if isinstance(match.fused, Normed) and "residual" in match.operands:
+            norms.fork(graph, node, ours)
     for each in module.modules():  # Checkpoints and conditions have graphs of their own.
         if isinstance(each, fx.GraphModule):
             routing.retarget(each.graph, routing.STAND_INS)
@@ -50,31 +58,43 @@ def backend(
 backend.reset = compat.reset_inductor  # type: ignore[attr-defined]
 
 
-def _call_of(match: Match, last: bool, site: str, is_frozen: bool) -> Callable[..., Any]:
+def _ranks_with_channels_last(graph: fx.Graph) -> set[int]:
+    """One convolution alone would not repay two changes of layout. Signals gain only in a GPU's dense inference."""
+    images = signals = 0
+    for node in (each for each in graph.nodes if each.target in routing.FUNCTIONS):
+        given, result = routing.named(node.target, node.args, node.kwargs) or {"rank": 0}, layouts.example_of(node)
+        images += given["rank"] > 1
+        signals += given["rank"] == 1 and given["groups"] == 1 and result.is_cuda and not result.requires_grad
+    return {rank for rank, count in ((1, signals), (2, images), (3, images)) if count > 1}
+
+
+def _call_of(match: Match, ranks: set[int], site: str, is_frozen: bool) -> Callable[..., Any]:
     """It runs while the graph is traced for its gradients. Only then are autocast and the need of a gradient known."""
     fused, roles, before = match.fused, [*match.operands], match.before_addition
-    as_written = AsWritten(match, _call_of(before, last, f"{site}-head", is_frozen) if before else None)
+    as_written = AsWritten(match, _call_of(before, ranks, f"{site}-head", is_frozen) if before else None)
     core = next((node for node in match.nodes if node.target in routing.FUNCTIONS), match.result)
     options: dict[str, Any] = {"ending": match.ending, "name": compat.module_path(core)}
+    dtype = layouts.example_of(match.result).dtype
     packed = [node for role, node in match.operands.items() if role not in PASSING]
     if is_frozen and all(map(compat.is_model_tensor, packed)):
         options |= {"site": site, "is_frozen": True}
     elif isinstance(fused, Fused) and compat.is_model_tensor(packed[0]) and layouts.example_of(packed[0]).is_cpu:
         options |= {"site": site}
 
-    def fused_call(*tensors: Any) -> Any:
+    def fused_call(*tensors: Any, forks: bool = False) -> Any:
         if not all(isinstance(each, Tensor) and compat.is_plain_when_traced(each) for each in tensors):
             return as_written(*tensors)
         given, x = dict(zip(roles, tensors, strict=True)), tensors[0]
         if stock.must_run(x, None, None) or x.is_meta or compat.is_transformed():
             return as_written(*tensors)
-        if not settings.wants_gradient(tensors):
-            is_norm = isinstance(fused, Normed)
-            result = _norm(fused, given, last) if is_norm else _convolution(fused, given, last, options)
-            if result is not None:
-                return result
-        is_image = last and isinstance(fused, Fused) and 1 < fused.rank == x.dim() - 2
-        return as_written(layouts.channels_last(x) if is_image else x, *tensors[1:])
+        last, trains = x.dim() - 2 in ranks, settings.wants_gradient(tensors)
+        if isinstance(fused, Normed):
+            result = norms.call(fused, given, dtype, last or is_channels_last(x, x), forks)
+            return as_written(*tensors) if result is None else result
+        if not trains and (result := _convolution(fused, given, last, options)) is not None:
+            return result
+        is_image = last and 1 < fused.rank == x.dim() - 2
+        return as_written(layouts.plainly_channels_last(x) if is_image else x, *tensors[1:])
 
     return fused_call
 
@@ -83,7 +103,7 @@ def _convolution(fused: Fused, given: dict[str, Tensor], last: bool, options: di
     x, w, dtype = given["x"], given["w"], settings.autocast_type(given["x"])
     if not fused.suits(given, dtype):
         return None
-    last = fused.rank > 1 and (last or is_channels_last(x, w))
+    last = last or is_channels_last(x, w)
     fused, factors = replace(fused, channels_last=last, follows_group_norm=False), fused.upsampling
     if factors:
         fused = fused.without_upsampling(x, w)
@@ -94,18 +114,5 @@ def _convolution(fused: Fused, given: dict[str, Tensor], last: bool, options: di
     # Inductor fuses these copies with what comes before them. Weights that get packed need none.
     for role in ("x", "residual", *(() if "site" in options else ("w",))):
         if role in given:
-            cast = given[role].to(dtype)
-            given[role] = layouts.channels_last(cast) if last else cast.contiguous()
+            given[role] = dense(given[role].to(dtype), last)
     return torch.ops.miopy.fused.default([*given.values()], operator.spelled(fused, [*given], **options))
-
-
-def _norm(normed: Normed, given: dict[str, Tensor], last: bool) -> Any:
-    x = given["x"]
-    # Under autocast, PyTorch's result may be float32.
-    if not (normed.suits(given) and pays(normed, x)) or (settings.is_autocast(x) and not normed.feeds_convolutions):
-        return None
-    last = x.dim() in (4, 5) and (last or is_channels_last(x, x))
-    given["x"] = layouts.channels_last(x) if last else x.contiguous()
-    return torch.ops.miopy.fused.default(
-        [*given.values()], operator.spelled(replace(normed, channels_last=last), [*given])
-    )

@@ -3,24 +3,25 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from miopy.torch.fusion.nodes import ACTIVATIONS, POOLS, arguments, name_of
+from miopy.torch.fusion.norm_launches import dense
 
 _IN_PLACE = {"iadd", "isub", "imul", "itruediv"}
 # These read an operand however it lies, and give a tensor of their own, or in place their first operand.
 _INDIFFERENT = {*ACTIVATIONS, *POOLS, *_IN_PLACE, "prelu", "sigmoid", "tanh", "add", "sub", "mul", "truediv", "cat"}
 _INDIFFERENT |= {"batch_norm", "group_norm", "instance_norm", "interpolate", "pad", "mean", "sum", "size", "dim"}
+_INDIFFERENT |= {"with_bias"}
 
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def channels_last(tensor: Tensor) -> Tensor:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return tensor.contiguous(memory_format=formats[tensor.dim()]) if tensor.dim() in formats else tensor
+def plainly_channels_last(x: Tensor) -> Tensor:
+    """One channel lies both first and last. These strides tell a convolution which to take it for."""
+    return x.squeeze(1).contiguous().unsqueeze(-1).movedim(-1, 1) if x.shape[1] == 1 else dense(x, True)
 
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:

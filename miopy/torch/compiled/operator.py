@@ -1,17 +1,17 @@
-"""`miopy::fused`, by which compiled code runs a step. All but the tensors is spelled out in its one string."""
+"""The operators by which compiled code runs a step. All but the tensors is spelled out in their one string."""
 
 import functools
 import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from miopy.dispatch.prepared import remember
-from miopy.torch import activations, compat
-from miopy.torch.fusion import norms
+from miopy.torch import activations, compat, observing
+from miopy.torch.fusion import norm_gradients, norms
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.steps import Fused, Step
 from miopy.torch.geometry import as_result, in_memory_order
@@ -29,7 +29,7 @@ def spelled(fused: Fused | Normed, roles: Sequence[str], **options: Any) -> str:
 
 
 @functools.lru_cache(maxsize=_MOST_SPELLINGS)
-def _parsed(spelling: str) -> tuple[Fused | Normed, list[str], dict[str, Any]]:
+def _parsed(spelling: str) -> tuple[Any, list[str], dict[str, Any]]:
     fields, roles, options = json.loads(spelling)
     fields = {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
     if "activation" in fields:
@@ -38,19 +38,36 @@ def _parsed(spelling: str) -> tuple[Fused | Normed, list[str], dict[str, Any]]:
     return Normed(**fields) if "kind" in fields else Fused(**fields), roles, options
 
 
+def name_of_type(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class _Norm(Site):
-    def __init__(self, normed: Normed, roles: Sequence[str], channels_last: bool) -> None:
+    def __init__(self, spelling: str, trains: bool) -> None:
         super().__init__()
-        self._normed, self._roles, self._last = normed, roles, channels_last
+        self._spelling, self._trains = spelling, trains
 
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
-        return norms.run(self._normed, dict(zip(self._roles, tensors, strict=True)), tensors[0].dtype, self._last)
+        normed, roles, options = _parsed(self._spelling)
+        given, dtype = dict(zip(roles, tensors, strict=True)), getattr(torch, options["dtype"])
+        if not self._trains:
+            return norms.run(normed, given, dtype, normed.channels_last)
+        launches = norm_gradients.forward_launches(normed, given, dtype, normed.channels_last)
+        shortcut = norm_gradients.adapted(lambda *each: tuple(launches(*each)), given, normed.channels_last)
+        if observing.observer:
+            observing.observer.norm(normed, given)
+        return shortcut(*tensors), None if observing.observer else shortcut
 
 
-def _runner(spelling: str) -> Callable[..., Any]:
+def _gradients(spelling: str) -> norm_gradients.Gradients:
+    normed, roles, options = _parsed(spelling)
+    return norm_gradients.Gradients(normed, roles, normed.channels_last, options["has_more_dy"])
+
+
+def _fused(spelling: str) -> Callable[..., Any]:
     fused, roles, options = _parsed(spelling)
     if isinstance(fused, Normed):
-        return _Norm(fused, roles, bool(fused.channels_last)).run
+        return _Norm(spelling, trains=False).run
     make = functools.partial(
         Step, fused, roles, None, options.get("is_frozen", False), options["ending"], options["name"]
     )
@@ -68,36 +85,64 @@ def _runner(spelling: str) -> Callable[..., Any]:
     return run
 
 
-_runners: dict[str, Callable[..., Any]] = {}
+def _empty(x: Tensor, forms: Iterable[Any]) -> list[Tensor]:
+    return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in forms]
 
 
-def _run(tensors: list[Tensor], spelling: str) -> Any:
-    if (run := _runners.get(spelling)) is None:
-        remember(_runners, spelling, run := _runner(spelling), _MOST_SPELLINGS)
-    return run(*tensors)
-
-
-def _entrance(dispatch: Callable[..., Tensor]) -> Callable[..., Any]:
-    """Stands before the dispatcher, which would take longer than the rest of the call."""
-    is_watched, plain = compat.dispatch_modes, compat.PLAIN_TENSORS
-
-    def enter(tensors: list[Tensor], spelling: str) -> Any:
-        if type(tensors[0]) in plain and not is_watched() and (run := _runners.get(spelling)):
-            return run(*tensors)
-        return dispatch(tensors, spelling)
-
-    return enter
-
-
-def _fake(tensors: list[Tensor], spelling: str) -> Tensor:
+def _fake_fused(tensors: list[Tensor], spelling: str) -> Tensor:
     fused, x = _parsed(spelling)[0], tensors[0]
-    shape = tuple(x.shape) if isinstance(fused, Normed) else fused.result_shape(x, tensors[1])
+    if isinstance(fused, Normed):
+        return _fake_norm(tensors, [], spelling)[0]
     last = bool(fused.channels_last)
-    return as_result(x.new_empty(in_memory_order(shape, last)), last)
+    return as_result(x.new_empty(in_memory_order(fused.result_shape(x, tensors[1]), last)), last)
+
+
+def _fake_norm(tensors: list[Tensor], running: list[Tensor], spelling: str) -> tuple[Tensor, ...]:
+    (normed, _, options), x = _parsed(spelling), tensors[0]
+    forms = norm_gradients.forward_forms(normed, x, getattr(torch, options["dtype"]), normed.channels_last)
+    return tuple(_empty(x, forms.values()))
+
+
+def _fake_gradients(tensors: list[Tensor], spelling: str) -> list[Tensor]:
+    gradients = _gradients(spelling)
+    return _empty(tensors[0], gradients.forms(dict(zip(gradients.reads, tensors, strict=True))).values())
 
 
 _library = torch.library.Library("miopy", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("fused(Tensor[] tensors, str spelling) -> Tensor")  # type: ignore[no-untyped-call]
-_library.impl("fused", _run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-torch.library.register_fake("miopy::fused", _fake, lib=_library)
-compat.intercept(torch.ops.miopy.fused.default, _entrance)
+
+
+def _define(schema: str, runner: Callable[[str], Callable[..., Any]], fake: Callable[..., Any]) -> None:
+    """The operator takes one or two lists of tensors, and a spelling. What `runner` makes of that takes the tensors."""
+    runners: dict[str, Callable[..., Any]] = {}
+    name, is_watched, plain = schema.partition("(")[0], compat.dispatch_modes, compat.PLAIN_TENSORS
+
+    def kernel(*given: Any) -> Any:
+        if (run := runners.get(given[-1])) is None:
+            remember(runners, given[-1], run := runner(given[-1]), _MOST_SPELLINGS)
+        return run(*(tensor for tensors in given[:-1] for tensor in tensors))
+
+    def entrance(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+        """Stands before the dispatcher, which would take longer than the rest of the call."""
+
+        def enter(*given: Any, **named: Any) -> Any:
+            if not named and type(given[0][0]) in plain and not is_watched() and (run := runners.get(given[-1])):
+                return run(*given[0]) if len(given) == 2 else run(*given[0], *given[1])
+            return dispatch(*given, **named)
+
+        return enter
+
+    _library.define(schema)  # type: ignore[no-untyped-call]
+    _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"miopy::{name}", fake, lib=_library)
+    compat.intercept(getattr(torch.ops.miopy, name).default, entrance)
+
+
+_define("fused(Tensor[] tensors, str spelling) -> Tensor", _fused, _fake_fused)
+_define(
+    "norm(Tensor[] tensors, Tensor(a!)[] running, str spelling) -> (Tensor, Tensor)",
+    lambda spelling: _Norm(spelling, trains=True).run,
+    _fake_norm,
+)
+_define(
+    "norm_gradients(Tensor[] tensors, str spelling) -> Tensor[]", lambda each: _gradients(each).run, _fake_gradients
+)

@@ -12,7 +12,7 @@ from miopy.activation import activation_name
 from miopy.solvers.generic import norms
 from miopy.torch import compat, settings
 from miopy.torch.fusion.norm_launches import Launches, backend_of, dense, dense_form, launches
-from miopy.torch.fusion.normed import DIFFERENTIABLE, RUNNING, Normed
+from miopy.torch.fusion.normed import DIFFERENTIABLE, RUNNING, WHOLE, Normed
 from miopy.torch.live import getter
 from miopy.torch.sites import Shortcut, Site
 
@@ -20,8 +20,13 @@ from miopy.torch.sites import Shortcut, Site
 def forward_launches(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool) -> Launches:
     """For such tensors, if they are dense. They give y and the terms."""
     problem, backend = replace(normed.problem(given, dtype, last), keeps_terms=True), backend_of(given["x"])
-    results = {"y": dense_form(given["x"].shape, dtype, last), "terms": dense_form(problem.terms_shape, torch.float32)}
+    results = forward_forms(normed, given["x"], dtype, last)
     return launches(backend, norms.plan(problem, backend.engine.device), [*given], results, RUNNING)
+
+
+def forward_forms(normed: Normed, x: Tensor, dtype: torch.dtype, last: bool) -> dict[str, Any]:
+    terms_shape = normed.problem({"x": x}, dtype, last).terms_shape
+    return {"y": dense_form(x.shape, dtype, last), "terms": dense_form(terms_shape, torch.float32)}
 
 
 class Gradients(Site):
@@ -42,7 +47,7 @@ class Gradients(Site):
     def forms(self, given: Mapping[Any, Tensor]) -> dict[str, Any]:
         like = {**given, "residual": given["dy"]}
         return {
-            f"d{role}": dense_form(like[role].shape, like[role].dtype, self._last and role in ("x", "residual"))
+            f"d{role}": dense_form(like[role].shape, like[role].dtype, self._last and role in WHOLE)
             for role in self.gives
         }
 
@@ -77,7 +82,7 @@ def by_operators(normed: Normed, given: Mapping[str, Tensor], roles: Sequence[st
 
 def adapted(run: Callable[..., Any], given: Mapping[str, Tensor], last: bool) -> Callable[..., Any]:
     """It takes tensors that lie as these do, where `run` needs dense ones."""
-    orders = [last and role in ("x", "residual", "y", "dy", "more_dy") for role in given]
+    orders = [last and role in WHOLE for role in given]
     if all(dense(each, order) is each for each, order in zip(given.values(), orders, strict=True)):
         return run
     return lambda *tensors: run(*map(dense, tensors, orders))

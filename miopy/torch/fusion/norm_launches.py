@@ -24,6 +24,8 @@ Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 # It takes dense tensors, and gives the results.
 Launches = Callable[..., list[Tensor]]
 
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def backend_of(x: Tensor) -> ArrayBackend:
     return resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
@@ -33,6 +35,8 @@ def dense(tensor: Tensor, channels_last: bool) -> Tensor:
     """Itself, if it is dense in that order."""
     if not channels_last:
         return tensor.contiguous()
+    if tensor.dim() in _FORMATS:  # Their strides are the ones that PyTorch takes for channels last.
+        return tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
     moved = as_laid_out(tensor, True)
     return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
 

@@ -1,13 +1,14 @@
 """Recognises norms in a torch.fx graph: PyTorch's functions, and those that models spell out in arithmetic."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.nn import functional
 
 from miopy.torch.fusion.nodes import are_constants, are_nodes, arguments, is_call, name_of, only_user
-from miopy.torch.fusion.norms import Normed
+from miopy.torch.fusion.normed import Normed
 
 _BATCH_NORM = {"running_mean": "mean", "running_var": "variance", "weight": "gain", "bias": "shift"}
 # The functions are taken now, so that one which is put in the place of another is not mistaken for it.
@@ -79,8 +80,24 @@ def _lies_along_channels(node: Any, rank: int) -> bool:
     return tuple(shape) in ((1, -1, *[1] * rank), (-1, *[1] * rank))
 
 
+def with_bias(y: Tensor, bias: Tensor, rank: int) -> Tensor:
+    """For the result of a convolution of that rank, which was made without it."""
+    if bias.shape != (y.shape[-rank - 1],):
+        raise RuntimeError(f"bias has shape {tuple(bias.shape)}; the convolution has {y.shape[-rank - 1]} channels")
+    return y + bias.to(y.dtype).view(-1, *[1] * rank)
+
+
 def statistics_norm(node: fx.Node) -> tuple[Normed, Found] | None:
     """A norm that takes the statistics of its input in this node."""
+    if (plain := _statistics_norm(node)) is None or (x := plain[1].operands["x"]).target is not with_bias:
+        return plain
+    normed, (operands, nodes, eps) = plain
+    source: Any = x.args
+    operands = operands | {"x": source[0], "bias": source[1]}
+    return replace(normed, dimensions=source[2] + 2), Found(operands, [x, *nodes], eps)
+
+
+def _statistics_norm(node: fx.Node) -> tuple[Normed, Found] | None:
     if node.op != "call_function":
         return None
     if node.target is _NORMALIZE:

@@ -20,11 +20,13 @@ from miopy.torch import activations
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The roles that it writes to, and those that have gradients.
 RUNNING, DIFFERENTIABLE = ("mean", "variance", "count"), ("x", "bias", "gain", "shift", "residual")
+# Those that have the result's shape, with their gradients'.
+WHOLE = ("x", "residual", "y", "dy", "more_dy")
 
 
 @dataclass(frozen=True)
 class Normed:
-    """ "layer" and "rms" norms are over the last axis. "unit", "group" and "batch" norms have their channels second."""
+    """The kinds "layer" and "rms" are over the last axis. "unit", "group" and "batch" have their channels second."""
 
     kind: str
     eps: float
@@ -32,6 +34,8 @@ class Normed:
     groups: Any = None
     # How many the input must have, if the function was told.
     channels: Any = None
+    # How many axes it must have for the bias to lie along the second.
+    dimensions: int | None = None
     factor: float = 1.0
     activation: Activation | None = None
     # Only convolutions read it, so nobody can tell how it lies in memory, or in which type under autocast.
@@ -50,7 +54,7 @@ class Normed:
     def suits(self, given: Mapping[str, Tensor]) -> bool:
         """Whether the kernels take these tensors. The sizes may be symbols."""
         x, typed = given["x"], [each for role, each in given.items() if role != "count"]
-        if x.dim() < 3 or any(each.dtype not in TYPES for each in typed):
+        if x.dim() < 3 or self.dimensions not in (None, x.dim()) or any(each.dtype not in TYPES for each in typed):
             return False
         if any(each.device != x.device for each in given.values()):
             return False

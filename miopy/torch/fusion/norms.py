@@ -19,7 +19,7 @@ from miopy.torch import live, observing, settings
 from miopy.torch.binding import Binding
 from miopy.torch.fusion import norm_gradients
 from miopy.torch.fusion.norm_launches import backend_of, dense
-from miopy.torch.fusion.normed import RUNNING, TYPES, Normed
+from miopy.torch.fusion.normed import RUNNING, TYPES, WHOLE, Normed
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
 from miopy.torch.sites import Shortcut, Site
@@ -28,8 +28,6 @@ __all__ = ["NormStep", "Normed", "pays", "run", "run_in_training"]
 
 # On the CPU, PyTorch is done with fewer elements in the time that a launch takes.
 LEAST_ON_CPU = 3 << 18
-# The roles whose tensors have the result's shape.
-_WHOLE = ("x", "residual")
 
 _calls: weakref.WeakKeyDictionary[Engine, dict[Any, PreparedCall]] = weakref.WeakKeyDictionary()
 
@@ -73,7 +71,7 @@ class NormStep(Site):
         with torch.no_grad():
             sample = self._as_written(
                 *(
-                    each[corner].clone() if role in _WHOLE else each.clone() if role in RUNNING else each
+                    each[corner].clone() if role in WHOLE else each.clone() if role in RUNNING else each
                     for role, each in given.items()
                 )
             )
@@ -104,7 +102,7 @@ def run_in_training(
 
 def run(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool) -> tuple[Tensor, Bound | None]:
     """The result has this type. With `last`, its second axis is the fastest in memory."""
-    orders = {role: last and role in _WHOLE for role in given}
+    orders = {role: last and role in WHOLE for role in given}
     operands = {role: _source(place, given[role], orders[role]) for place, role in enumerate(given)}
     tensors, backend = live.operands_of(operands, [*given.values()]), backend_of(given["x"])
     arrays = {role: as_laid_out(each, orders[role]) for role, each in tensors.items()}

@@ -1,0 +1,71 @@
+"""A norm as our operators, while a graph is traced for its gradients."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from miopy.torch import settings
+from miopy.torch.compiled import operator
+from miopy.torch.fusion.norm_gradients import Gradients
+from miopy.torch.fusion.norm_launches import dense
+from miopy.torch.fusion.normed import RUNNING, WHOLE, Normed
+from miopy.torch.fusion.norms import pays
+
+
+def call(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool, forks: bool) -> Any:
+    """`dtype` is that of PyTorch's result. It gives None where Inductor should do the work."""
+    x = given["x"]
+    if not (normed.suits(given) and pays(normed, x)):
+        return None
+    if normed.feeds_convolutions and "residual" not in given and settings.is_autocast(x):
+        dtype = settings.autocast_type(x)
+    elif {dtype, given.get("residual", x).dtype} != {x.dtype}:  # Inductor would fuse the casts with what comes next.
+        return None
+    normed = replace(normed, channels_last=last)
+    roles = sorted(given, key=RUNNING.__contains__)
+    tensors = [dense(given[role], last) if role in WHOLE else given[role] for role in roles]
+    if normed.kind == "batch" or "bias" in given or settings.wants_gradient(tensors):
+        return _Training.apply(normed, roles, dtype, forks, *tensors)  # type: ignore[no-untyped-call]
+    return torch.ops.miopy.fused.default(tensors, operator.spelled(normed, roles, dtype=operator.name_of_type(dtype)))
+
+
+class _Training(torch.autograd.Function):
+    """If it `forks`, it gives its result twice. The two gradients are then added as they are read, in no extra pass."""
+
+    @staticmethod
+    def forward(ctx: Any, normed: Normed, roles: list[str], dtype: torch.dtype, forks: bool, *tensors: Tensor) -> Any:
+        read = sum(role not in RUNNING for role in roles)
+        spelling = operator.spelled(normed, roles, dtype=operator.name_of_type(dtype))
+        y, terms = torch.ops.miopy.norm.default(tensors[:read], tensors[read:], spelling)
+        ctx.normed, ctx.roles = normed, roles
+        known = dict(zip(roles, tensors, strict=True)) | {"y": y, "terms": terms}
+        ctx.save_for_backward(*(known[name] for name in Gradients(normed, roles, False).reads[1:]))
+        return (y, y.detach()) if forks else y
+
+    @staticmethod
+    def backward(ctx: Any, *parts: Tensor) -> Any:
+        normed, roles = ctx.normed, ctx.roles
+        dy, *more = (dense(each, normed.channels_last) for each in parts)
+        spelling = operator.spelled(normed, roles, has_more_dy=bool(more))
+        gradients = torch.ops.miopy.norm_gradients.default([dy, *ctx.saved_tensors, *more], spelling)
+        found = {"residual": dy} | dict(zip(Gradients(normed, roles, False, bool(more)).gives, gradients, strict=True))
+        return None, None, None, None, *map(found.get, roles)
+
+
+def fork(graph: fx.Graph, node: fx.Node, ours: Collection[fx.Node]) -> None:
+    """Gives each of two readers of a residual norm its own result. Ours are known not to write to it."""
+    readers = list(node.users)
+    if len(readers) != 2 or any(each not in ours for each in readers):
+        return
+    node.kwargs = {"forks": True}
+    for place, reader in enumerate(readers):
+        with graph.inserting_after(node):
+            branch = graph.call_function(_branch, (node, place))
+        reader.replace_input_with(node, branch)
+
+
+def _branch(results: Any, place: int) -> Any:
+    return results[place] if isinstance(results, tuple) else results
