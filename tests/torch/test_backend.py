@@ -76,6 +76,43 @@ def test_training_gives_stocks_gradients_and_statistics():
     assert not pytorchs_convolutions(lambda: compiled(x).sum().backward())
 
 
+class Residual(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(16, 16, 1), norm
+
+    def forward(self, x):
+        return (self.norm(self.conv(x)) + x).relu()
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_norms_train_on_our_kernels_with_dynamic_shapes(monkeypatch):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    ours = nn.Sequential(*map(Residual, (nn.BatchNorm2d(16), nn.GroupNorm(2, 16), nn.BatchNorm2d(16))))
+    theirs, compiled = copy.deepcopy(ours), torch.compile(ours, backend=BACKEND, fullgraph=True, dynamic=True)
+    for stance, x in (("default", torch.randn(2, 16, 5, 6)), ("fail_on_recompile", torch.randn(3, 16, 7, 4))):
+        with torch.compiler.set_stance(stance):
+            results = [compiled(x), theirs(x)]
+        assert_close(*results)
+        assert results[0].stride() == results[1].stride()
+        sum(each.square().sum() for each in results).backward()
+    assert_close([each.grad for each in ours.parameters()], [each.grad for each in theirs.parameters()], 1e-3)
+    assert_close(ours.state_dict(), theirs.state_dict())
+    names = operators_of(lambda: compiled(x).backward(x))
+    assert not {name for name in names if name.startswith("aten::") and ("norm" in name or "sum" in name)}
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_autocast_casts_small_weights_together(device):
+    ours, x = nn.Sequential(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)), torch.randn(2, 16, 5, 6)
+    theirs, compiled = copy.deepcopy(ours), torch.compile(ours, backend=BACKEND, fullgraph=True)
+    with torch.autocast(device, torch.bfloat16):
+        assert "miopy::cast_all" in operators_of(lambda: compiled(x).backward(x))
+        theirs(x).backward(x)
+    for found, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert (found.grad - expected.grad).norm() < 0.02 * expected.grad.norm()
+
+
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
