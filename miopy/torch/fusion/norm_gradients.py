@@ -40,7 +40,7 @@ class Gradients(Site):
         self._normed, self._last, self._has_residual, self._has_more_dy = normed, last, "residual" in roles, has_more_dy
         kept = norms.kept_for_gradients(self._has_residual, activation_name(normed.activation))
         vectors = [role for role in ("bias", "gain", "shift") if role in roles]
-        self.reads = ["dy", "x", "terms", *vectors, *[kept] * (kept is not None), *["more_dy"] * has_more_dy]
+        self.reads = ["dy", "x", "terms", *vectors, *filter(None, [kept]), *["more_dy"] * has_more_dy]
         # A residual's gradient may be dy itself, and is then left out.
         self.gives = ["x", *vectors, *["residual"] * bool(kept or has_more_dy)]
 

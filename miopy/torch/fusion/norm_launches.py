@@ -15,6 +15,7 @@ from miopy.dispatch.arrays.torch_cpu import as_numpy, refuse_if_freed
 from miopy.plan import Plan
 from miopy.runtime import environment
 from miopy.runtime.executable import Executable
+from miopy.runtime.generating import Writer
 from miopy.runtime.opencl import OpenCLStream
 from miopy.torch import compat, settings
 from miopy.torch.geometry import as_laid_out
@@ -63,31 +64,34 @@ def _on_cuda(
     backend: Any, executable: Executable, names: Sequence[str], results: Mapping[str, Form], changed: Collection[str]
 ) -> Launches:
     from miopy.dispatch.arrays.torch_cuda import keep_for_graphs
-    from miopy.runtime.cuda_launcher import Operand, launcher
+    from miopy.runtime.cuda_launcher import Place, write_launches
 
-    operands = [*map(Operand, results), *(Operand(name, alignment=1 if name in changed else 16) for name in names)]
-    launch, index = launcher(backend.engine.runtime, executable, operands, {}), backend.engine.runtime.index
-    forms, scratch_form = [*results.values()], ((executable.workspace_bytes,), (1,), torch.uint8)
-    empty, device, current_stream, address = (
-        compat.empty_on_cuda,
-        compat.cuda_device,
-        compat.cuda_stream,
-        Tensor.data_ptr,
-    )
-
-    def run(*tensors: Tensor) -> list[Tensor]:
-        if device() != index:
-            with torch.cuda.device(index):
-                return run(*tensors)
-        stream, made, scratch = current_stream(index), [empty(*form) for form in forms], empty(*scratch_form)
-        if stream and compat.is_capturing():  # The default stream cannot be captured.
-            keep_for_graphs(executable)
-        if launch(stream, address(scratch), *map(address, made), *map(address, tensors)):
-            return made
+    def aligned(*tensors: Tensor) -> list[Tensor]:
         for each in tensors:
             refuse_if_freed(each)
-        return run(*(each if name in changed else each.clone() for name, each in zip(names, tensors, strict=True)))
+        with torch.cuda.device(runtime.index):
+            pairs = zip(names, tensors, strict=True)
+            return run(
+                *(each.clone() if each.data_ptr() % 16 and name not in changed else each for name, each in pairs)
+            )
 
+    runtime, code = backend.engine.runtime, Writer(names)
+    code.add(*(f"at_{name} = {name}.data_ptr()" for name in names))
+    faults = [f"not at_{name}" for name in names] + [f"{code.call(compat.cuda_device)} != {runtime.index}"]
+    faults.append(f"({' | '.join(f'at_{name}' for name in names if name not in changed)}) & 15")
+    code.add(
+        f"if {' or '.join(faults)}: return {code.call(aligned, *names)}",
+        # The default stream cannot be captured.
+        f"if (stream := {code.call(compat.cuda_stream, str(runtime.index))}) and {code.call(compat.is_capturing)}:",
+        f"    {code.call(keep_for_graphs, code.constant(executable))}",
+    )
+    for name, form in {**results, "scratch": ((executable.workspace_bytes,), (1,), torch.uint8)}.items():
+        code.add(f"at_{name} = ({name} := {code.call(compat.empty_on_cuda, *map(code.constant, form))}).data_ptr()")
+    places: dict[str, Place] = {name: (f"at_{name}", 0) for name in (*names, *results)}
+    places |= {name: ("at_scratch", offset) for name, (offset, _) in executable.regions.items()}
+    write_launches(code, runtime, [(executable, places)])
+    code.add(f"return [{', '.join(results)}]")
+    run: Launches = code.function()
     return run
 
 
