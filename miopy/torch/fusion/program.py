@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from miopy.torch import routing
-from miopy.torch.fusion import matcher
+from miopy.torch.fusion import matcher, pooling_patterns
 from miopy.torch.fusion.chains import Chain, Link
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.norms import Normed, NormStep
+from miopy.torch.fusion.pooling import Pooled, PoolStep
 from miopy.torch.fusion.steps import PASSING, Step
 from miopy.torch.fusion.tracing import Trace
 from miopy.torch.fusion.written import AsWritten, replace_by_calls
@@ -25,7 +26,8 @@ class Program:
         trace = Trace(module, args, kwargs)
         self.conditions, self.failure = trace.conditions, trace.failure
         if not self.failure:
-            graph, steps = trace.graph, _replace_by_steps(trace, matcher.matches(trace.graph, with_linear=on_cpu))
+            graph, found = trace.graph, matcher.matches(trace.graph, with_linear=on_cpu)
+            steps = _replace_by_steps(trace, found + pooling_patterns.matches(graph, found))
             # Reading a module's tensor does not end a run of steps.
             nodes = [node for node in graph.nodes if node not in trace.slots]
             for run in [list(run) for are_steps, run in itertools.groupby(nodes, steps.__contains__) if are_steps]:
@@ -44,6 +46,8 @@ def _step_of(match: Match, slots: Mapping[fx.Node, bool]) -> Site:
     head = _step_of(match.before_addition, slots).run if match.before_addition else None
     if isinstance(match.fused, Normed):
         return NormStep(match.fused, [*match.operands], AsWritten(match, head))
+    if isinstance(match.fused, Pooled):
+        return PoolStep(match.fused, AsWritten(match, None))
     is_frozen = all(slots.get(node) for role, node in match.operands.items() if role not in PASSING)
     return Step(match.fused, [*match.operands], AsWritten(match, head), is_frozen, match.ending)
 

@@ -1,0 +1,96 @@
+"""Pooling and squeeze-and-excite's gate, as kernels and as steps of a converted model."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402, N812
+
+import miopy.torch  # noqa: E402
+from miopy.torch import binding  # noqa: E402
+from miopy.torch.fusion import pooling  # noqa: E402
+from miopy.torch.fusion.pooling import Pooled, PoolStep  # noqa: E402
+from miopy.torch.live import Bound  # noqa: E402
+from tests.helpers.torch_support import assert_close, conv, image, operators_of, pair  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("device")
+
+# Several blocks of channels with a short last one, and runs that need a second launch.
+SHAPES = [(2, 16, 7, 5), (1, 336, 3, 3), (3, 16, 1, 3), (1, 16, 130, 101)]
+
+
+@pytest.fixture
+def on_target(target, device, monkeypatch):
+    miopy.torch.set_handle(target if device == "cpu" else None)
+    # Steps leave tensors that would have to be copied to PyTorch. Here they are copied, in the order of their memory.
+    monkeypatch.setattr(pooling, "_lies_on", lambda *_: True)
+    monkeypatch.setattr(binding, "as_laid_out", lambda tensor, _: tensor.movedim(1, -1))
+
+
+def images(shape, dtype):
+    x = (torch.randn(shape) + 1).to(dtype, memory_format=torch.channels_last)
+    x[0, 1, 0, 0], x[0, 2, -1, -1], x[0, 3] = torch.nan, torch.inf, -torch.inf
+    return x
+
+
+def assert_right(pooled, function, *tensors):
+    step, tolerance = PoolStep(pooled, function), 4 * torch.finfo(tensors[0].dtype).eps
+    stock, exact = function(*tensors), function(*(each.double() for each in tensors))
+    for result in (step.run(*tensors), step.run(*tensors)):
+        assert (result.dtype, result.stride()[1:]) == (stock.dtype, stock.stride()[1:])
+        torch.testing.assert_close(result.double(), exact, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert isinstance(step.shortcut_for(*tensors), Bound)
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("on_target")
+@pytest.mark.parametrize(("dtype", "shapes"), [(torch.float32, SHAPES), (torch.bfloat16, [(2, 3, 4, 5)])])
+def test_the_kernels_agree_with_pytorch(dtype, shapes, device):
+    for shape in SHAPES + shapes if device == "cuda" else shapes:
+        x = images(shape, dtype) if shape[1] > 3 else torch.randn(shape).to(dtype, memory_format=torch.channels_last)
+        assert_right(Pooled("mean"), lambda x: x.mean((2, 3)), x)
+        assert_right(Pooled("mean"), lambda x: x.mean((2, 3), keepdim=True), x)
+        assert_right(Pooled("mean"), lambda x: F.adaptive_avg_pool2d(x, 1), x)
+        assert_right(Pooled("max", (3, 3), (2, 2), (1, 1)), lambda x: F.max_pool2d(x, 3, 2, 1), x)
+        assert_right(Pooled("max", (3, 3), (2, 3), (1, 0)), lambda x: F.max_pool2d(x, 3, (2, 3), (1, 0), 1, True), x)
+        gate = 4 * torch.randn(*shape[:2], 1, 1).to(dtype)
+        gate[0, 0] = torch.nan
+        assert_right(Pooled("gate"), lambda x, gate: gate * x, x, gate)
+        gate[0, -1] = -torch.inf
+        assert_right(Pooled("gate", has_sigmoid=True), lambda x, gate: x * gate.sigmoid(), x, gate)
+
+
+class Excited(nn.Module):
+    def __init__(self, squeeze, excite):
+        super().__init__()
+        self.first, self.pool, self.inner, self.last = conv(), nn.MaxPool2d(3, 1, 1), nn.Conv2d(4, 4, 1), conv()
+        self.squeeze, self.excite = squeeze, excite
+
+    def forward(self, x):
+        x = self.pool(self.first(x).relu())
+        return self.last(self.excite(x, self.inner(self.squeeze(x))))
+
+
+SPELLINGS = {
+    "timm": (lambda x: x.mean((2, 3), keepdim=True), lambda x, gate: x * torch.sigmoid(gate)),
+    "torchvision": (lambda x: F.adaptive_avg_pool2d(x, (1, 1)), lambda x, gate: F.hardsigmoid(gate) * x),
+}
+NEAR_MISSES = {
+    "a gate for each position": (lambda x: x, lambda x, gate: x * gate.sigmoid()),
+    "a mean over rows": (lambda x: x.mean((0, 2), keepdim=True), lambda x, gate: x * gate.sigmoid()),
+    "a dilated window": (lambda x: F.max_pool2d(x, 2, dilation=5), lambda x, gate: x * gate.sigmoid()),
+    "x is read again": (SPELLINGS["timm"][0], lambda x, gate: x * gate.sigmoid() + x),
+}
+
+
+@pytest.mark.parametrize("name", [*SPELLINGS, *NEAR_MISSES])
+def test_a_converted_block_agrees_in_either_order(name, device, handle):
+    ours, theirs = pair(Excited(*(SPELLINGS | NEAR_MISSES)[name]))
+    with torch.no_grad():
+        for order in (torch.contiguous_format, torch.channels_last):
+            for _ in range(3):
+                x = image().contiguous(memory_format=order)
+                assert_close(ours(x), theirs(x))
+        if name in SPELLINGS and (device == "cuda" or handle.device.is_cpu):
+            assert operators_of(lambda: ours(x)) >= {"miopy::max", "miopy::mean", "miopy::gate"}
