@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from miopy.torch.fusion.forms import Inputs
+
 ABSENT = object()
 
 
@@ -45,7 +47,10 @@ class Conditions:
         self.facts: list[tuple[Callable[..., Any], Callable[[Any], Any], Any]] = []
 
     def fit(self, inputs: Sequence[Any]) -> bool:
+        if not self.facts:
+            return True
         try:
+            inputs = Inputs(inputs)
             return all(view(fact(inputs)) == answer for fact, view, answer in self.facts)
         except Exception:  # As for an axis that these inputs lack.
             return False

@@ -25,14 +25,20 @@ _SIDE_EFFECTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "
 
 def call(trace: "Trace", function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     """An untraced child may give None, or the very tensor that it was given. No stand-in can notice an `is`."""
-    calls, values = trace.ordinary_calls, list[Any]()
-    fx.node.map_aggregate((args, kwargs), values.append)
+    calls = trace.ordinary_calls
     result = _confined(trace, function)(*args, **kwargs)
     tests_parameters, tests_others = _identity_tests(function.__code__)
-    is_given_one = any(type(each) is stand_ins.Value and _may_be_anything(each.node) for each in values)
+    is_given_one = holds_unknown((args, kwargs))
     if (tests_others and trace.ordinary_calls > calls) or (is_given_one and (tests_parameters or tests_others)):
         raise UntraceableError(f"{function.__qualname__} may ask whether an untraced child gave None")
     return result
+
+
+def holds_unknown(given: Any) -> bool:
+    """Whether the result of an untraced child is among these."""
+    values: list[Any] = []
+    fx.node.map_aggregate(given, values.append)
+    return any(type(each) is stand_ins.Value and _may_be_anything(each.node) for each in values)
 
 
 def _may_be_anything(node: Any) -> bool:

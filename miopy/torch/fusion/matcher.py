@@ -18,11 +18,14 @@ from miopy.torch.fusion.nodes import (
     are_nodes,
     arguments,
     is_call,
+    is_in_place,
+    is_private,
     is_quiet,
     name_of,
     only_user,
     switches_modes,
 )
+from miopy.torch.fusion.norm_patterns import _lies_along_channels as lies_along_channels
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.rank_checks import passed_check
 from miopy.torch.fusion.steps import Fused
@@ -55,19 +58,42 @@ class Match:
         return f"next comes {users[0]}" if users else "nothing reads its result"
 
 
-def matches(graph: fx.Graph, with_linear: bool) -> list[Match]:
+def matches(graph: fx.Graph, with_linear: bool, is_compiled: bool = False) -> list[Match]:
     """Every convolution whose arguments, but for its tensors, are constants, and the norms beside convolutions.
 
-    The graph is tidied first, and computes what it did.
+    The graph is tidied first, and computes what it did. If it `is_compiled`, what the compiler can fuse with the
+    calls before is left to it.
     """
     tidy(graph)
     found = [match for node in graph.nodes if (match := _convolution(node) or (with_linear and _linear(node)))]
     matcher = _Matcher({match.result for match in found})
     norms = [matcher.activation(match) for node in graph.nodes if (match := matcher.statistics(node))]
-    found = [matcher.activation(matcher.norm(matcher.upsampling(matcher.padding(match)))) for match in found]
+    found = [matcher.norm(matcher.upsampling(matcher.padding(match))) for match in found]
+    if not with_linear:
+        return _basic(graph, matcher, found, norms)
+    found = [matcher.activation(matcher.scale(matcher.images(matcher.scale(match)))) for match in found]
     # Latest first: of two results that are added, the later has nothing between it and the addition.
     ordered = sorted(found + norms, key=lambda match: match.result, reverse=True)
-    return _beside([matcher.idle_division(matcher.addition(match)) for match in ordered][::-1])
+    found = [matcher.factor(matcher.addition(match)) for match in ordered][::-1]
+    return _beside([matcher.input_activation(match, is_compiled) for match in found])
+
+
+def _basic(graph: fx.Graph, matcher: "_Matcher", found: list[Match], norms: list[Match]) -> list[Match]:
+    ordered = sorted([*map(matcher.activation, found), *norms], key=lambda match: match.result, reverse=True)
+    found = [matcher.factor(matcher.addition(match)) for match in ordered][::-1]
+    return _beside([each for each in found if not ("addend" in each.operands or each.fused.factor != 1)])
+
+
+def is_plain_linear(match: Match) -> bool:
+    """Whether it is a linear layer that takes nothing over, or that stands in no network of convolutions."""
+    if not (isinstance(match.fused, Fused) and match.fused.is_linear):
+        return False
+    source = match.operands["x"]
+    while source.all_input_nodes and (source.target not in routing.FUNCTIONS):
+        if name_of(source) not in (*TRANSPOSITIONS, "layer_norm", "linear") and not activation_of(source):
+            return True
+        source = source.all_input_nodes[0]
+    return len(match.nodes) == 1 or source.target not in routing.FUNCTIONS
 
 
 def _beside(found: list[Match]) -> list[Match]:
@@ -151,7 +177,11 @@ class _Matcher:
 
     def upsampling(self, match: Match) -> Match:
         node, rank = match.operands["x"], match.fused.rank
-        if node.target is not _INTERPOLATE or match.fused.sides or not self._can_precede(node, match):
+        if match.fused.sides or not self._can_precede(node, match):
+            return match
+        if is_call(node, "type_as", 2):
+            return self._upsampling_in_float32(node, match)
+        if node.target is not _INTERPOLATE:
             return match
         names = ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
         given = {name: each for name, each in arguments(node, names).items() if each is not None and each is not False}
@@ -163,6 +193,50 @@ class _Matcher:
         if any(type(each) not in (int, float) or each not in (1, 2, 4, 8) for each in factors):
             return match
         return self._after(node, source, match, upsampling=tuple(map(int, factors)))
+
+    def _upsampling_in_float32(self, cast: fx.Node, match: Match) -> Match:
+        """interpolate(x.float()).type_as(x)"""
+        upsampled, x = cast.all_input_nodes[0], cast.all_input_nodes[-1]
+        inner = self.upsampling(self._after(cast, upsampled, match))
+        widened = inner.operands["x"]
+        is_round_trip = inner.fused.upsampling and is_call(widened, "float", 1) and widened.args == (x,)
+        if not (is_round_trip and only_user(widened) and is_quiet(widened, upsampled)):
+            return match
+        return self._after(widened, x, inner, narrows=True)
+
+    def input_activation(self, match: Match, is_compiled: bool) -> Match:
+        node = match.operands["x"]
+        activation = activation_of(node) if isinstance(match.fused, Fused) and node not in self._taken else None
+        if activation is None or match.fused.is_linear or is_in_place(node) or not self._is_only_for(node, match):
+            return match
+        source = node.all_input_nodes[0]
+        if is_compiled and len(source.users) == 1 and source not in self._taken and source.op != "placeholder":
+            return match
+        return self._after(node, source, match, input_activation=activation)
+
+    def images(self, match: Match) -> Match:
+        """A linear layer's result, with its channels moved back."""
+        reader = only_user(match.result) if match.fused.is_linear else None
+        if reader is None or reader.args[:1] != (match.result,) or reader.kwargs:
+            return match
+        given: Any = reader.args[1:]
+        axes = tuple(given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given)
+        is_back = (name_of(reader), axes) in (("permute", (0, 3, 1, 2)), ("movedim", (-1, 1)), ("movedim", (3, 1)))
+        return self._with(match, reader, [], {}, gives_images=True) if is_back else match
+
+    def scale(self, match: Match) -> Match:
+        """By one of the model's tensors, as ConvNeXt's layer scale."""
+        reader, fused = only_user(match.result), match.fused
+        if reader is None or not is_call(reader, "mul", 2) or "gain" in match.operands or "mean" in match.operands:
+            return match
+        gain: Any = reader.args[reader.args[0] is match.result]
+        is_last = fused.is_linear and not fused.gives_images
+        views = [gain] if not is_last and lies_along_channels(gain, fused.rank) and only_user(gain) else []
+        gain = gain.args[0] if views else gain
+        if fused.upsampling or not _is_held(gain):
+            return match
+        axes = 0 if views or is_last else fused.rank
+        return self._with(match, reader, views, {"gain": gain}, gain_axes=axes, promotes=True)
 
     def norm(self, match: Match) -> Match:
         reader, checks = _reader(match)
@@ -184,38 +258,57 @@ class _Matcher:
         return self._with(match, reader, checks, {}, activation=activation) if activation else match
 
     def addition(self, match: Match) -> Match:
-        reader, checks = _reader(match)
-        if reader is None or match.fused.activation or "slopes" in match.operands:
+        (reader, checks), fused = _reader(match), match.fused
+        is_norm, role = isinstance(fused, Normed), "addend" if "residual" in match.operands else "residual"
+        if reader is None or fused.activation or match.operands.keys() & {"slopes", role}:
             return match
-        if match.fused.kind not in ("batch", "group") if isinstance(match.fused, Normed) else match.fused.is_linear:
+        if is_norm and (role == "addend" or fused.kind not in ("batch", "group")):
             return match
         name, others = name_of(reader), [each for each in reader.args if each is not match.result]
         if name not in ("add", "add_", "iadd") or reader.kwargs or len(reader.args) != 2 or len(others) != 1:
             return match
         # Adding in place to the other value changes it for all who hold it.
-        if reader in self._taken or (name != "add" and reader.args[0] is not match.result):
+        leads = reader.args[0] is others[0]
+        is_seen = leads and name != "add" and not (isinstance(others[0], fx.Node) and is_private(others[0]))
+        if reader in self._taken or is_seen:
             return match
-        added = self._with(match, reader, checks, {"residual": others[0]}, residual_leads=reader.args[0] is others[0])
-        return match if added is match else self.activation(replace(added, before_addition=match))
+        added = self._with(match, reader, checks, {role: others[0]}, residual_leads=leads or fused.residual_leads)
+        return match if added is match else self.activation(self.addition(replace(added, before_addition=match)))
 
-    def idle_division(self, match: Match) -> Match:
-        """Residual blocks often divide by a factor that is one."""
-        reader, checks = _reader(match)
-        is_idle = reader is not None and is_call(reader, "truediv", 2) and reader.args == (match.result, 1)
-        return self._with(match, reader, checks, {}) if reader and is_idle else match
+    def factor(self, match: Match) -> Match:
+        """Residual blocks often divide by a number, which is often one."""
+        (reader, checks), fused = _reader(match), match.fused
+        name = name_of(reader).removeprefix("i") if reader and len(reader.args) == 2 and not reader.kwargs else ""
+        if reader is None or name not in ("truediv", "mul") or match.result not in reader.args[: 1 + (name == "mul")]:
+            return match
+        number: Any = reader.args[reader.args[0] is match.result]
+        if type(number) not in (int, float) or not 1e-30 < abs(number) < 1e30:
+            return match
+        if number == 1:
+            return self._with(match, reader, checks, {})
+        if isinstance(fused, Normed) or fused.activation or "slopes" in match.operands:
+            return match
+        return self.activation(self._with(match, reader, checks, {}, factor=number if name == "mul" else 1 / number))
 
     def _sharing_statistics(self, match: Match) -> set[fx.Node]:
         return self._writers.get(_origin(match.operands["mean"]), set()) if "mean" in match.operands else set()
 
     def _can_precede(self, node: fx.Node, match: Match) -> bool:
-        if match.fused.is_linear or match.fused.output_padding is not None:
-            return False
-        is_private = len(node.users) == 1 and [*match.operands.values()].count(node) == 1
-        return is_private and is_quiet(node, match.anchor, self._taken)
+        return not match.fused.is_linear and match.fused.output_padding is None and self._is_only_for(node, match)
+
+    def _is_only_for(self, node: fx.Node, match: Match) -> bool:
+        """Whether the match alone reads it, and could as well read its source where it runs."""
+        is_alone = len(node.users) == 1 and [*match.operands.values()].count(node) == 1
+        return is_alone and not switches_modes(node, match.anchor) and is_quiet(node, match.anchor, self._taken)
 
     def _after(self, node: fx.Node, source: fx.Node, match: Match, **changes: Any) -> Match:
-        fused = replace(match.fused, **changes)
-        return replace(match, fused=fused, operands=match.operands | {"x": source}, nodes=(node, *match.nodes))
+        return replace(
+            match,
+            fused=replace(match.fused, **changes),
+            operands=match.operands | {"x": source},
+            nodes=(node, *match.nodes),
+            before_addition=match.before_addition and self._after(node, source, match.before_addition, **changes),
+        )
 
     def _with(
         self, match: Match, reader: fx.Node, others: list[fx.Node], operands: dict[str, Any], **changes: Any
@@ -234,6 +327,11 @@ class _Matcher:
             result=reader,
             anchor=reader if operands else match.anchor,
         )
+
+
+def _is_held(node: Any) -> bool:
+    """Whether it is a tensor that the graph is given or looks up, and does not compute."""
+    return isinstance(node, fx.Node) and (node.op in ("placeholder", "get_attr") or _origin(node) is not node)
 
 
 def _origin(node: fx.Node) -> Any:

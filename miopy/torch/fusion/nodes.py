@@ -8,6 +8,7 @@ from torch import fx
 
 from miopy.activation import Activation
 from miopy.errors import BadParameterError
+from miopy.torch import routing
 
 # By PyTorch's name: miopy's, and miopy's name for each further argument of the function, in order.
 ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
@@ -28,6 +29,11 @@ TRANSPOSITIONS = ("permute", "transpose", "movedim")
 # What shortcuts, checks and computed weights are commonly made of. None of these writes to a tensor.
 _READ_ONLY = {"getitem", "getattr", "dim", "size", "eq", "_assert", "require_rank", "normed_weight", "pad", *POOLS}
 _READ_ONLY |= {"reshape", "view", "permute", "transpose", "add", "sub", "mul", "truediv", "rsqrt", "interpolate"}
+_READ_ONLY |= {"float", "type_as", "movedim"}
+_AUGMENTED = {"iadd", "isub", "imul", "itruediv"}
+# These read an operand however it lies, and give a tensor of their own, or their first operand.
+_INDIFFERENT = {*ACTIVATIONS, *POOLS, *_AUGMENTED, "prelu", "sigmoid", "tanh", "add", "sub", "mul", "truediv", "cat"}
+_INDIFFERENT |= {"batch_norm", "group_norm", "instance_norm", "interpolate", "pad", "mean", "sum", "require_rank"}
 _OWNERS = ("torch", "_operator", "builtins", "miopy")
 
 
@@ -63,6 +69,27 @@ def is_call(node: Any, name: str, count: int) -> bool:
 
 def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_indifferent(node: fx.Node) -> bool:
+    return name_of(node).removesuffix("_") in _INDIFFERENT and "out" not in node.kwargs
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether it writes to its first argument."""
+    name = name_of(node)
+    has_flag = name in ACTIVATIONS and arguments(node, ("input", *ACTIVATIONS[name][1], "inplace")).get("inplace")
+    has_flag = has_flag or (name.startswith("dropout") and (node.kwargs.get("inplace") or any(node.args[3:])))
+    return bool(name in _AUGMENTED or name.endswith("_") or has_flag)
+
+
+def is_private(node: fx.Node) -> bool:
+    """Whether it makes a new tensor, which only one call reads. That call may then overwrite it, or not."""
+    if len(node.users) != 1 or name_of(node) == "require_rank":
+        return False
+    if is_indifferent(node) and is_in_place(node):
+        return isinstance(first := node.args[0], fx.Node) and is_private(first)
+    return is_indifferent(node) or (node.op == "call_function" and node.target in routing.FUNCTIONS)
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterable[fx.Node]:

@@ -1,22 +1,28 @@
 """A module's `forward`, traced and fused, as a function."""
 
-import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from miopy.torch import routing
-from miopy.torch.fusion import matcher, pooling_patterns
-from miopy.torch.fusion.chains import Chain, Link
+from miopy.torch.fusion import forms, layout, matcher, pooling_patterns
+from miopy.torch.fusion.chains import Link
+from miopy.torch.fusion.layout import Part
 from miopy.torch.fusion.matcher import Match
+from miopy.torch.fusion.nodes import TRANSPOSITIONS, is_in_place, is_indifferent, name_of
 from miopy.torch.fusion.norms import Normed, NormStep
 from miopy.torch.fusion.pooling import Pooled, PoolStep
 from miopy.torch.fusion.steps import PASSING, Step
 from miopy.torch.fusion.tracing import Trace
-from miopy.torch.fusion.written import AsWritten, replace_by_calls
+from miopy.torch.fusion.written import AsWritten, Call, replace_by_calls
 from miopy.torch.sites import Site
+
+# With the indifferent calls, these give one tensor, whose form follows from their operands' forms.
+_VIEWS = {*TRANSPOSITIONS, "view", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "contiguous", "dropout"}
+_PREDICTABLE = {*_VIEWS, "layer_norm", "linear"}
 
 
 class Program:
@@ -26,12 +32,13 @@ class Program:
         trace = Trace(module, args, kwargs)
         self.conditions, self.failure = trace.conditions, trace.failure
         if not self.failure:
-            graph, found = trace.graph, matcher.matches(trace.graph, with_linear=on_cpu)
-            steps = _replace_by_steps(trace, found + pooling_patterns.matches(graph, found))
-            # Reading a module's tensor does not end a run of steps.
-            nodes = [node for node in graph.nodes if node not in trace.slots]
-            for run in [list(run) for are_steps, run in itertools.groupby(nodes, steps.__contains__) if are_steps]:
-                _replace_by_chain(trace, run, steps)
+            graph, found = trace.graph, matcher.matches(trace.graph, with_linear=True)
+            found = [each for each in found if on_cpu or not matcher.is_plain_linear(each)]
+            found += pooling_patterns.matches(graph, found)
+            made = [_part_of(match, trace.slots) for match in found]
+            parts = dict(zip(replace_by_calls(graph, [(match, operator.call) for match in found]), made, strict=True))
+            for run in list(_runs(trace, parts)):
+                _replace_by_chain(trace, run, parts)
             routing.retarget(graph, routing.STAND_INS)
             self._held = [trace.held[node] for node in graph.nodes if node in trace.held]
             self._forward = fx.GraphModule(nn.Module(), graph).forward
@@ -42,38 +49,75 @@ class Program:
         return self._forward(*self._held, *inputs)
 
 
-def _step_of(match: Match, slots: Mapping[fx.Node, bool]) -> Site:
-    head = _step_of(match.before_addition, slots).run if match.before_addition else None
-    if isinstance(match.fused, Normed):
-        return NormStep(match.fused, [*match.operands], AsWritten(match, head))
-    if isinstance(match.fused, Pooled):
-        return PoolStep(match.fused, AsWritten(match, None))
+def _step_of(match: Match, slots: Mapping[fx.Node, bool], **changes: Any) -> Site:
+    head = _step_of(match.before_addition, slots, **changes).run if match.before_addition else None
+    fused, as_written = replace(match.fused, **changes), AsWritten(match, head)
+    if isinstance(fused, Normed):
+        return NormStep(fused, [*match.operands], as_written)
+    if isinstance(fused, Pooled):
+        return PoolStep(fused, as_written)
     is_frozen = all(slots.get(node) for role, node in match.operands.items() if role not in PASSING)
-    return Step(match.fused, [*match.operands], AsWritten(match, head), is_frozen, match.ending)
+    return Step(fused, [*match.operands], as_written, is_frozen, match.ending)
 
 
-def _replace_by_steps(trace: Trace, matches: Sequence[Match]) -> dict[fx.Node, Site]:
-    """Each new node's arguments are its step's tensors."""
-    steps = [_step_of(match, trace.slots) for match in matches]
-    return dict(zip(replace_by_calls(trace.graph, [(match, operator.call) for match in matches]), steps, strict=True))
+def _part_of(match: Match, slots: Mapping[fx.Node, bool]) -> Part:
+    """What it reads is not yet known."""
+    link, fused = Link(_step_of(match, slots), (), ()), match.fused
+    if isinstance(fused, Pooled):
+        return Part(link, "indifferent")
+    if fused.axis != 1 if isinstance(fused, Normed) else fused.is_linear:
+        return Part(link, "other")
+    turned = _step_of(match, slots, channels_last=True)
+    return Part(link, "norm" if isinstance(fused, Normed) else "convolution", [*match.operands], turned)
 
 
-def _replace_by_chain(trace: Trace, run: list[fx.Node], steps: dict[fx.Node, Site]) -> None:
+def _runs(trace: Trace, steps: Mapping[fx.Node, Part]) -> Iterator[list[fx.Node]]:
+    """Each stretch of the graph that can be one chain, and has a step."""
+    run: dict[fx.Node, None] = {}
+    for node in trace.graph.nodes:
+        is_lookup = node in trace.slots or name_of(node) == "normed_weight" or forms.is_question(node)
+        if is_lookup and run.keys().isdisjoint(node.all_input_nodes):
+            continue  # It can come before the chain.
+        if node in steps or (run and _can_join(node, run)):
+            run[node] = None
+        elif run:
+            yield [*run]
+            run = {}
+
+
+def _can_join(node: fx.Node, run: Mapping[fx.Node, None]) -> bool:
+    operands, name = node.all_input_nodes, name_of(node)
+    if not (is_indifferent(node) or name in _PREDICTABLE) or any(map(forms.is_question, operands)):
+        return False
+    if "pool" in name and (node.kwargs.get("return_indices") or any(node.args[6:])):
+        return False
+    # A chain works its batch norms' terms out first, so it must not write to a module's tensor.
+    return not is_in_place(node) or (node.args[:1] == (operands[0],) and _is_new(operands[0], run))
+
+
+def _is_new(node: fx.Node, run: Mapping[fx.Node, None]) -> bool:
+    is_alias = name_of(node) in (*_VIEWS, "require_rank")
+    return node in run and (not is_alias or _is_new(node.all_input_nodes[0], run))
+
+
+def _replace_by_chain(trace: Trace, run: list[fx.Node], steps: Mapping[fx.Node, Part]) -> None:
     graph, inside = trace.graph, set(run)
-    reads: dict[fx.Node, Any] = {node: node.args for node in run}
+    reads: dict[fx.Node, Any] = {node: node.args if node in steps else node.all_input_nodes for node in run}
     inputs = list(dict.fromkeys(value for node in run for value in reads[node] if value not in inside))
     outputs = [node for node in run if not inside.issuperset(node.users)]
     places = {value: place for place, value in enumerate(inputs + run)}
     last_reader = {value: node for node in run for value in reads[node] if value in inside and value not in outputs}
-    links = [
-        Link(
-            steps[node],
-            tuple(places[value] for value in reads[node]),
-            tuple(places[value] for value in reads[node] if last_reader.get(value) is node),
-        )
-        for node in run
-    ]
-    chain = trace.hold(Chain(links, [places[node] for node in outputs]).run).node
+    parts = []
+    for node in run:
+        read = tuple(places[value] for value in reads[node])
+        drops = tuple({places[value] for value in reads[node] if last_reader.get(value) is node})
+        drops += () if node.users or node in steps else (places[node],)
+        if node in steps:
+            parts.append(steps[node]._replace(link=Link(steps[node].link.step, read, drops)))
+        else:
+            link = Link(Call(node), read, drops)
+            parts.append(Part(link, "indifferent" if is_indifferent(node) else "other", writes=is_in_place(node)))
+    chain = trace.hold(layout.chain_of(parts, [places[node] for node in outputs], len(inputs)).run).node
     with graph.inserting_before(run[-1]):
         results = graph.call_function(operator.call, (chain, *inputs))
         for place, node in enumerate(outputs):

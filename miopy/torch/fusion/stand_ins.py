@@ -142,8 +142,12 @@ class Module(_Hiding):
     def __len__(self) -> int:
         return len(self.__children("__len__"))
 
-    def __getitem__(self, index: int) -> Any:
-        return self.__children("__getitem__")[operator.index(index)]
+    def __getitem__(self, index: Any) -> Any:
+        children = self.__children("__getitem__")
+        if type(index) is not slice:
+            return children[operator.index(index)]
+        constant((index.start, index.stop, index.step))
+        return _Slice(children[index])
 
     def __bool__(self) -> bool:
         return not hasattr(self._miopy_module, "__len__") or len(self) > 0
@@ -158,6 +162,19 @@ class Module(_Hiding):
         children = trace.read(module.__dict__, "_modules")
         trace.conditions.orders.append((children, list(children)))
         return [trace.stand_in(trace.read(children, name)) for name in children]
+
+
+class _Slice(_Hiding):
+    """Some of a container's children, to be run through."""
+
+    def __init__(self, children: list[Any]) -> None:
+        self.__children = children
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__children)
+
+    def __len__(self) -> int:
+        return len(self.__children)
 
 
 class _Methods(_Hiding):

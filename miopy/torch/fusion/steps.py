@@ -13,14 +13,15 @@ from miopy.errors import NotFoundError
 from miopy.torch import observing, settings
 from miopy.torch.binding import Convolving
 from miopy.torch.functional import FLOATS
-from miopy.torch.fusion import upsampling
+from miopy.torch.fusion import upsampling, views
 from miopy.torch.fusion.packing import Packs
 from miopy.torch.geometry import Geometry, as_laid_out, checked_geometry, is_channels_last, per_axis
 from miopy.torch.sites import Shortcut, Site
 
 _NORM = ("mean", "variance", "gain", "shift")
 # The roles that change from call to call even in a frozen model, or that are never packed.
-PASSING = ("x", "residual", "slopes")
+PASSING = ("x", "residual", "addend", "slopes")
+_TERMS = ("residual", "addend")
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,25 @@ class Fused:
     activation: Activation | None = None
     # A linear layer on the channels of images, N x H x W x C, which is a 1x1 convolution.
     is_linear: bool = False
+    # A linear layer's result has its channels moved back to the second axis, before any residual is added.
+    gives_images: bool = False
+    # The role "gain" with no batch norm is a layer scale. So many of its axes follow that of the channels.
+    gain_axes: int | None = None
+    # It comes before the padding and the upsampling.
+    input_activation: Activation | None = None
+    # What the sums are multiplied by, just before the activation.
+    factor: float = 1.0
     # The factors of a nearest upsampling before it.
     upsampling: tuple[int, ...] = ()
+    # That upsampling goes by way of float32.
+    narrows: bool = False
     # It is the transposed convolution that such an upsampling and a convolution amount to.
     was_upsampling: bool = False
     # Its batch norm is spelled out in arithmetic, so wider statistics would widen the result.
     promotes: bool = False
     # On CUDA, PyTorch's norm before it would have put the channels first, where ours leaves them as they lie.
     follows_group_norm: bool = False
-    # The residual is the sum's first term, so PyTorch's result lies as it does.
+    # The residual or the addend is its sum's first term, so PyTorch's result lies as it does.
     residual_leads: bool = False
     # How the result lies, unless that follows the operands.
     channels_last: bool | None = None
@@ -89,7 +100,9 @@ class Fused:
         if any(settings.autocast_type(given[role]) != dtype for role in given.keys() & {"w", "bias", "slopes"}):
             return False
         shape = self.result_shape(x, w)
-        if "residual" in given and (tuple(given["residual"].shape), given["residual"].dtype) != (shape, dtype):
+        if any((tuple(given[role].shape), given[role].dtype) != (shape, dtype) for role in _TERMS if role in given):
+            return False
+        if self.narrows and x.dtype == torch.float64:
             return False
         if "slopes" in given and given["slopes"].shape not in ((1,), shape[1:2]):
             return False
@@ -115,13 +128,15 @@ class Fused:
     def parts(self, roles: Sequence[str]) -> list[str]:
         """In words, what its kernel takes over."""
         activation = "prelu" if "slopes" in roles else self.activation and self.activation.name
-        found = {"upsampling": self.was_upsampling, "padding": self.sides, "batch norm": "mean" in roles}
-        found |= {"residual": "residual" in roles, activation or "": activation}
+        before = self.input_activation and f"{self.input_activation.name} before"
+        found = {before or "": before, "upsampling": self.was_upsampling, "padding": self.sides}
+        found |= {"batch norm": "mean" in roles, "scale": self.gain_axes is not None, "residual": "residual" in roles}
+        found |= {"second residual": "addend" in roles, "factor": self.factor != 1, activation or "": activation}
         return [name for name, is_there in found.items() if is_there]
 
 
 class Step(Site):
-    """Its tensors have `roles`: "x" and "w", then any of "bias", a batch norm's four, "residual" and "slopes".
+    """Its tensors have `roles`: "x" and "w", then any of "bias", a batch norm's four, "residual", "addend", "slopes".
 
     `as_written` takes the same tensors. It serves where they do not suit one kernel, and raises PyTorch's errors.
     Without it, the caller vouches for them. `ending` tells a report why the step takes over no more.
@@ -151,7 +166,7 @@ class Step(Site):
                     observing.observer.expect(tensors[1], (), refusal, False)
                 return as_written(*tensors), as_written
         x, w = tensors[:2]
-        view: Callable[..., tuple[Tensor, ...]] | None = _as_convolution if fused.is_linear else None
+        view: Callable[..., tuple[Tensor, ...]] | None = self._viewed if views.differ(fused) else None
         dtype = x.dtype if as_written is None else settings.autocast_type(x)
         if fused.upsampling:
             fused = fused.without_upsampling(x, w)
@@ -162,9 +177,8 @@ class Step(Site):
         viewed = view(*tensors) if view else tensors
         activation = Activation("prelu", slope=0) if "slopes" in self._roles else fused.activation
         kind, geometry = "transpose" if fused.extra else "forward", fused.geometry(*viewed[:2])
-        convolving = Convolving(
-            kind, fused.extra, geometry, settings.current(dtype, x.is_cuda), fused.padding_mode, activation
-        )
+        others = (fused.padding_mode, activation, fused.input_activation, fused.factor)
+        convolving = Convolving(kind, fused.extra, geometry, settings.current(dtype, x.is_cuda), *others)
         # A transposed convolution's input is the y of the forward problem.
         given = dict(zip(("y" if fused.extra else "x", *self._roles[1:]), viewed, strict=True))
         try:
@@ -174,27 +188,30 @@ class Step(Site):
                 with contextlib.suppress(NotFoundError):
                     return as_written(*tensors), as_written
             raise
-        if view is None:
+        result = views.of_result(fused, result)
+        if view is None or bound is None:
             return result, bound
-
-        def finished(result: Tensor | None) -> Tensor | None:
-            return result.movedim(1, -1) if fused.is_linear and result is not None else result
-
-        return finished(result), bound and (lambda *others: finished(bound(*view(*others))))
+        direct = views.dropped(fused, bound, result) if views.differ(fused) else None
+        return result, direct or (lambda *others: views.of_result(fused, bound(*view(*others))))
 
     def _refusal(self, tensors: tuple[Any, ...]) -> str:
+        fused, given = self._fused, dict(zip(self._roles, tensors, strict=True))
         if settings.wants_gradient(tensors):
             return "a gradient is wanted"
-        if self._fused.is_linear:
-            if not suits_linear(*tensors[:2]):
-                return "PyTorch's matrix product serves"
-            tensors = _as_convolution(*tensors)
-        fused, given = self._fused, dict(zip(self._roles, tensors, strict=True))
+        if not views.exist(fused, given):
+            return "what follows has another shape or type"
+        if fused.is_linear and not views.linear_pays(*tensors[:2]):
+            return "PyTorch's matrix product serves"
+        given = views.of_operands(fused, given)
         if not fused.suits(given, settings.autocast_type(tensors[0])):
             return "what follows has another shape or type"
-        if fused.residual_leads and not _is_in_order(given["residual"], fused.lies_channels_last(*tensors[:2])):
+        last = fused.lies_channels_last(given["x"], given["w"])
+        if fused.residual_leads and not all(_is_in_order(given[role], last) for role in _TERMS if role in given):
             return "the residual lies in another order"
         return ""
+
+    def _viewed(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(views.of_operands(self._fused, dict(zip(self._roles, tensors, strict=True))).values())
 
     def _upsampled(self, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         return upsampling.upsampled(x, self._fused.upsampling), *others
@@ -216,13 +233,3 @@ def _is_in_order(tensor: Tensor, channels_last: bool) -> bool:
     laid_out = as_laid_out(tensor, channels_last)
     strides = [stride for stride, size in zip(laid_out.stride(), laid_out.shape, strict=True) if stride and size > 1]
     return strides == sorted(strides, reverse=True)
-
-
-def suits_linear(x: Tensor, w: Tensor) -> bool:
-    """Only where miopy's kernels have been measured to beat PyTorch's matrix product."""
-    is_float32 = x.is_cpu and settings.autocast_type(x) == torch.float32
-    return is_float32 and (x.dim(), w.dim()) == (4, 2) and x.shape[-1] == w.shape[1]
-
-
-def _as_convolution(x: Tensor, w: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    return x.movedim(-1, 1), w.detach()[..., None, None], *others

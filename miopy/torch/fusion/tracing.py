@@ -50,7 +50,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self._holders: dict[int, fx.Node] = {}
         # The nodes that read a module's tensor, and whether the user has promised that it stays.
         self.slots: dict[fx.Node, bool] = {}
-        self._inputs: list[Any] = []
+        self._inputs = forms.Inputs()
         self._sources: dict[fx.Node, Fact] = {}
         # Each with what it stands for, so that `is` works on them.
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
@@ -258,7 +258,10 @@ class Trace(fx.proxy.GraphAppendingTracer):
         if is_plain:
             self._running.append(id(module))
             try:
-                return stock_modules.followed(self, module, args, kwargs)
+                calls, result = self.ordinary_calls, stock_modules.followed(self, module, args, kwargs)
+                if self.ordinary_calls > calls + 1 and not given and confinement.holds_unknown((args, kwargs)):
+                    raise UntraceableError("its own trace, which knows its inputs, may get further")
+                return result
             except Exception:
                 while (node := next(iter(reversed(self.graph.nodes)))) is not last:
                     self.graph.erase_node(node)

@@ -1,0 +1,99 @@
+"""What a convolution takes over beyond a batch norm, a residual and an activation."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+
+import miopy.torch  # noqa: E402
+from tests.helpers.torch_support import assert_close, conv, image, norm, pair  # noqa: E402
+
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("device")]
+
+
+class Written(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.a, self.b, self.norm, self.linear = body, conv(), conv(), norm(), nn.Linear(4, 4)
+        self.gamma, self.planes = nn.Parameter(torch.randn(4)), nn.Parameter(torch.randn(4, 1, 1))
+        self.rows = nn.Parameter(torch.randn(6, 1))
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def vocoder(self, x):
+    total = self.a(functional.leaky_relu(x, 0.1)) + x
+    total += self.b(functional.leaky_relu(x, 0.1)) + x
+    return functional.leaky_relu(total / 3, 0.1)
+
+
+def seen_sum(self, x):
+    first = self.a(x)
+    view = first.flatten(2)
+    first += self.b(x)
+    return view
+
+
+def overwritten(self, x):
+    y = x.relu()
+    x.add_(1)
+    return self.a(y)
+
+
+def mixed(self, x):
+    return functional.gelu(self.linear(self.a(x).permute(0, 2, 3, 1)))
+
+
+CASES = {
+    vocoder: [("leaky_relu before", "residual"), ("leaky_relu before", "residual", "second residual", "factor")],
+    seen_sum: [(), ()],
+    overwritten: [()],
+    lambda self, x: self.a(x.relu_()) + x: [("residual",)],
+    lambda self, x: x + self.planes * self.a(x): [("scale", "residual")],
+    lambda self, x: x + self.a(x).mul(self.gamma.reshape(1, -1, 1, 1)): [("scale", "residual")],
+    lambda self, x: self.a(x) * self.rows + x: [()],
+    lambda self, x: self.a(x).relu() * 2: [("relu",)],
+}
+
+
+@pytest.mark.parametrize("body", CASES, ids=range(len(CASES)))
+def test_what_is_taken_over(body):
+    ours, stock = pair(Written(body))
+    for _ in range(3):
+        x = image()
+        given = [x.clone(), x.clone()]
+        with torch.no_grad():
+            result, expected = ours(given[0]), stock(given[1])
+            assert_close([result, given[0], result.stride()], [expected, given[1], expected.stride()])
+            for model in (ours, stock):
+                model.gamma.mul_(2), model.planes.add_(1)
+    assert [row.fused[:4] for row in miopy.torch.report(ours, image()).rows] == CASES[body]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda self, x: self.linear(mixed(self, x)).permute(0, 3, 1, 2).mul(self.gamma.reshape(1, -1, 1, 1)) + x,
+        lambda self, x: x + (self.gamma * self.linear(mixed(self, x))).permute(0, 3, 1, 2),
+        lambda self, x: self.linear(mixed(self, x)) * self.gamma + x.movedim(1, -1),
+    ],
+    ids=range(3),
+)
+@pytest.mark.parametrize("freeze", [False, True])
+def test_linear_layers_between_convolutions(device, body, freeze):
+    dtype, tolerance = (torch.float16, 2e-2) if device == "cuda" else (torch.float32, 1e-4)
+    ours, stock = pair(Written(body).to(dtype), freeze=freeze)
+    for _ in range(3):
+        x = image().to(dtype, memory_format=torch.channels_last)
+        with torch.no_grad():
+            assert_close(ours(x), stock(x), tolerance)
+            assert ours(x).stride() == stock(x).stride()
+    assert [row.fused for row in miopy.torch.report(ours, x).rows] == [(), ("gelu",), ("scale", "residual")]
+
+
+def test_a_shared_batch_norm_sees_its_batches_in_order():
+    ours, stock = pair(Written(lambda self, x: self.norm(self.a(x)).add_(self.norm(self.b(x)))))
+    x = image()
+    assert_close(*([model.train()(x), *model.buffers()] for model in (ours, stock)))
