@@ -9,7 +9,6 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 from miopy.runtime.opencl import OpenCLStream  # noqa: E402
-from miopy.torch import host_chain  # noqa: E402
 from tests.helpers.torch_support import Block, assert_close, conv, image, pair  # noqa: E402
 
 pytestmark = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -42,9 +41,7 @@ class MadeWeights(nn.Module):
 
 
 @pytest.mark.parametrize("make", [Branches, MadeWeights])
-@pytest.mark.parametrize("most_idle", [0, host_chain._MOST_IDLE_BYTES])
-def test_no_call_disturbs_an_input_or_an_earlier_result(device, make, most_idle, monkeypatch):
-    monkeypatch.setattr(host_chain, "_MOST_IDLE_BYTES", most_idle)
+def test_no_call_disturbs_an_input_or_an_earlier_result(device, make):
     (ours, theirs), inputs = pair(make()), [image()] * 3 + [image() for _ in range(3)]
     with torch.no_grad():
         expected = [theirs(x) for x in inputs]

@@ -104,10 +104,11 @@ class HostBackend(ArrayBackend):
 
 
 def allocate_result(call: PreparedCall) -> np.ndarray:
-    nbytes = call.size * call.dtype.itemsize
-    if nbytes < _LEAST_POOLED_BYTES:
-        return np.empty(call.shape, call.dtype)
-    return _pool.lend(call.shape, call.dtype, nbytes)
+    return allocate(call.shape, call.dtype, call.size * call.dtype.itemsize)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype, nbytes: int) -> np.ndarray:
+    return np.empty(shape, dtype) if nbytes < _LEAST_POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
 
 
 def _overlap(first: np.ndarray, second: np.ndarray) -> bool:

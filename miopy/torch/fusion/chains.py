@@ -117,7 +117,9 @@ class _Joined:
         """Equal for neighbours that can share a checkpoint."""
         if place not in self._bounds:
             return place
-        return "cpu" if self._bounds[place].binding.backend.engine.device.is_cpu else "gpu"
+        if not self._bounds[place].binding.backend.engine.device.is_cpu:
+            return "gpu"
+        return "cpu" if host_chain.can_queue(self._bounds[place], self._links[place].reads, self._inputs) else place
 
     def _sources(self, place: int) -> list[int]:
         return [self._links[place].reads[at] for at in self._bounds[place].term_places]
