@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from miopy.torch import compat, observing, routing
@@ -58,7 +59,8 @@ def program_for(block: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
     if len(inputs) > 1 and len({*map(id, inputs)}) < len(inputs):  # A trace would not know that one `is` the other.
         return _refused(block, "it is given one tensor twice")
     entries = cache_of(block).setdefault(_PROGRAMS, [])
-    key = (len(args), *kwargs, kinds, inputs[0].is_cpu, type(block), block.training)
+    trains = block.training and torch.is_grad_enabled()
+    key = (len(args), *kwargs, kinds, inputs[0].is_cpu, type(block), block.training, trains)
     entry = next((each for each in entries if each.key == key and each.program.conditions.fit(inputs)), None)
     if entry is None:
         if len(entries) >= _MOST_PROGRAMS:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from miopy.torch import routing
@@ -13,6 +14,7 @@ from miopy.torch.fusion.chains import Link
 from miopy.torch.fusion.layout import Part
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.nodes import TRANSPOSITIONS, is_in_place, is_indifferent, name_of
+from miopy.torch.fusion.norm_biases import hand_over_biases
 from miopy.torch.fusion.norms import Normed, NormStep
 from miopy.torch.fusion.pooling import Pooled, PoolStep
 from miopy.torch.fusion.steps import PASSING, Step
@@ -32,6 +34,8 @@ class Program:
         trace = Trace(module, args, kwargs)
         self.conditions, self.failure = trace.conditions, trace.failure
         if not self.failure:
+            if module.training and torch.is_grad_enabled() and not on_cpu:
+                hand_over_biases(trace.graph)
             graph, found = trace.graph, matcher.matches(trace.graph, with_linear=True)
             found = [each for each in found if on_cpu or not matcher.is_plain_linear(each)]
             found += pooling_patterns.matches(graph, found)
