@@ -1,6 +1,6 @@
 """What a network's layer may ask of a convolution's kernels, beyond what the public calls can."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from miopy.activation import Activation
 
@@ -20,6 +20,9 @@ class Extras(NamedTuple):
     factor: float = 1.0
     # The weights lie channels first, and are reordered to the problem's `weight_layout`, which has them last.
     reorders_weights: bool = False
+    # Whether the tensor "moments" gets those of each channel of the stored result, in each image or in all of them:
+    # a pivot near the values, the sum of their gaps from it, the sum of those squared, and their count.
+    moments: Literal["image", "batch"] | None = None
 
     @property
     def words(self) -> list[str]:

@@ -199,6 +199,8 @@ class ConvProblem(BaseModel):
         """The shape of "x", "w", "y", "b" (a bias's gradient), "scale", "bias" or "residual"."""
         if tensor in ("b", "scale", "bias"):
             return (self.result_channels,)
+        if tensor == "moments":
+            return (self.x_extents.outer if self._extras.moments == "image" else 1, 1, self.result_channels, 4)
         if tensor in RESIDUALS:
             return self.shape_of(self.result)
         if tensor == "w" and self._extras.reorders_weights:
@@ -212,6 +214,8 @@ class ConvProblem(BaseModel):
             return self.residual_dtype or self.out_dtype
         if tensor == self.result:
             return self.out_dtype
+        if tensor == "moments":
+            return "float32"
         return (self.dtype, self.w_dtype)[self.operands.index(tensor)]
 
     def elements_of(self, tensor: str) -> int:

@@ -107,5 +107,7 @@ def check_extras(problem: "ConvProblem", extras: Extras) -> None:
         raise BadParameterError(
             f"weight_layout is {problem.weight_layout}; weights are only reordered to channels last"
         )
+    if extras.moments and (problem.out_dtype not in ("float32", *dtypes.HALVES) or not problem.x_extents.outer):
+        raise BadParameterError("moments are taken of at least one image, in float32 or a 16-bit float")
     if not math.isfinite(extras.factor):
         raise BadParameterError(f"factor is {extras.factor}; it must be finite")

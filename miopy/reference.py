@@ -75,6 +75,15 @@ def as_multiplied(problem: ConvProblem, operand: str, values: np.ndarray) -> np.
     return values.astype(wide_type(problem))
 
 
+def moments(problem: ConvProblem, result: np.ndarray, channels: Any = slice(None)) -> np.ndarray:
+    """The count, mean and variance of a stored result, on the last axis of [image, channel]."""
+    values = channels_first(problem, problem.result, result)[:, channels].astype(np.float64)
+    values = values.reshape(problem.shape_of("moments")[0], -1, *values.shape[1:])
+    axes = (1, *range(3, values.ndim))
+    mean = values.mean(axes)
+    return np.stack([np.full_like(mean, values.size // mean.size), mean, values.var(axes)], -1)
+
+
 def wide_type(problem: ConvProblem) -> type[np.generic]:
     if problem.accumulator in dtypes.FLOATS:
         return np.float64

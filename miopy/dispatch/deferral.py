@@ -145,11 +145,12 @@ class Deferral:
         return known
 
     def _sources_of(self, variant: universal.Variant, plan: Plan) -> list[Source]:
-        """An input's activation has a launch of its own, ahead of the universal ones."""
-        own = tuple(each for each in plan.launches if each.kernel == plan.launches[-1].kernel)
-        ahead = plan.launches[: -len(own)]
-        sources = self._engine.compiler.kept_sources(Plan(ahead)) if ahead else []
-        return sources + [self._source(variant, Plan(own))] * len(own)
+        """A problem's extras may put other launches around the universal ones."""
+        kept = self._engine.compiler.kept_sources
+        return [
+            self._source(variant, Plan((each,))) if each.kernel.startswith("universal") else kept(Plan((each,)))[0]
+            for each in plan.launches
+        ]
 
     def _source(self, variant: universal.Variant, plan: Plan) -> Source:
         if variant not in self._sources:

@@ -3,19 +3,20 @@
 import math
 from dataclasses import replace
 
-from miopy import dtypes, extras
+from miopy import dtypes, extras, layouts
 from miopy.device import Device
 from miopy.plan import Plan, renamed
 from miopy.problem import ConvProblem, extras_of, with_extras
 from miopy.solvers.base import Solver
-from miopy.solvers.common import input_activation
+from miopy.solvers.common import input_activation, moments
 from miopy.solvers.common.copying import StridedView, copy_launch
 from miopy.solvers.common.matrix import Axis
+from miopy.solvers.generic import norms
 from miopy.solvers.nvidia.transposing import transpose_launch
 from miopy.solvers.space import Config
 
 _WIDE_BIAS, _REORDERED = "wide_bias", "reordered"
-_SHARED_BUFFERS = (input_activation.BUFFER, _WIDE_BIAS, _REORDERED)
+_SHARED_BUFFERS = (input_activation.BUFFER, _WIDE_BIAS, _REORDERED, moments.PARTS)
 
 
 def is_built_in(solver: Solver) -> bool:
@@ -45,7 +46,27 @@ def plan_of(solver: Solver, config: Config, problem: ConvProblem, device: Device
         plan = widening + renamed(plan, "bias", _WIDE_BIAS)
     if extras_of(problem).reorders_weights:
         plan = _reordering(problem, device) + renamed(plan, "w", _REORDERED)
-    return input_activation.ensured(plan, problem, device)
+    return completed(plan, problem, device)
+
+
+def completed(plan: Plan, problem: ConvProblem, device: Device) -> Plan:
+    """With the activation before it and the moments after it."""
+    plan = input_activation.ensured(plan, problem, device)
+    if not extras_of(problem).moments:
+        return plan
+    if moments.PARTS not in plan.scratch:
+        plan += _pass_for_moments(problem, device)
+    return plan + Plan((moments.merging(problem, device, plan.scratch[moments.PARTS]),))
+
+
+def _pass_for_moments(problem: ConvProblem, device: Device) -> Plan:
+    result, dtype = problem.x_extents if problem.result == "x" else problem.y_extents, problem.out_dtype
+    sizes = (result.outer, result.channels, math.prod(result.spatial))
+    kind = "group" if extras_of(problem).moments == "image" else "batch"
+    norm = norms.NormProblem(kind, *sizes, layouts.is_channels_last(problem.layout), 0.0, dtype, dtype)
+    plan = renamed(renamed(norms.moments_plan(norm, device), "x", problem.result), "moments", moments.PARTS)
+    launches = tuple(replace(each, seconds=moments.pass_seconds(problem, device)) for each in plan.launches)
+    return Plan(launches, {moments.PARTS: plan.scratch["moments"]})
 
 
 def _reordering(problem: ConvProblem, device: Device) -> Plan:

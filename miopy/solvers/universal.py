@@ -15,8 +15,9 @@ from miopy.activation import DEFAULTS
 from miopy.device import Device
 from miopy.plan import Launch, Plan, RunTime
 from miopy.problem import RESIDUALS, ConvProblem, extras_of, with_extras
+from miopy.solvers import extending
 from miopy.solvers.base import Solver, Traits
-from miopy.solvers.common import input_activation, split_k
+from miopy.solvers.common import split_k
 from miopy.solvers.common.contraction import Contraction, contractions, operands_of
 from miopy.solvers.common.cost import gpu_cycle_seconds
 from miopy.solvers.common.direct_general import direct_plan
@@ -78,8 +79,8 @@ def stand_in(problem: ConvProblem, device: Device, variant: Variant | None, limi
         problem = with_extras(problem, extras._replace(reorders_weights=False)).replace(**lying)
     if variant:
         plan = universal_plan(problem, device, variant, limit)
-        return input_activation.ensured(plan, problem, device) if plan.seconds < _SLOWEST_SECONDS else None
-    plan = input_activation.ensured(direct_plan(problem, device, border_only=False), problem, device)
+        return extending.completed(plan, problem, device) if plan.seconds < _SLOWEST_SECONDS else None
+    plan = extending.completed(direct_plan(problem, device, border_only=False), problem, device)
     plan = plan.with_run_time_sizes({(launch.kernel, name) for launch in plan.launches for name in launch.sizes})
     return plan if plan.seconds < _SLOWEST_SECONDS / 10 and not DirectGeneral().why_not(problem, device) else None
 

@@ -71,4 +71,6 @@ def with_random_extras(problem):
         return problem
     before = pick([None, None, "leaky_relu", pick([name for name in DEFAULTS if name != "prelu"])])
     bias_dtype, factor = pick([None, *dtypes.HALVES]), pick([1, 1, 1 / 3, -2])
-    return with_extras(problem, Extras(bias_dtype, before and miopy.Activation(before), pick([False, True]), factor))
+    extras = Extras(bias_dtype, before and miopy.Activation(before), pick([False, True]), factor)
+    moments = pick([None, "image", "batch"]) if problem.out_dtype in ("float32", *dtypes.HALVES) else None
+    return with_extras(problem, extras._replace(moments=moments))

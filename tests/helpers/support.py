@@ -16,6 +16,7 @@ from miopy.bench.entrants import our_call
 from miopy.problem import extras_of, with_extras
 from miopy.runtime.executable import Executable
 from miopy.search.candidates import candidate_of
+from miopy.search.measure.verification import moments_agree
 from miopy.solvers import registry
 from miopy.solvers.common.epilogue import PARAMETERS
 from miopy.solvers.common.winograd_tiles import why_no_transform
@@ -84,6 +85,7 @@ def run_solver(handle, problem, solver, tensors, config=None, run_time_sizes=Fal
     buffers = {name: stream.upload(array) for name, array in (tensors | {PARAMETERS: parameters}).items()}
     buffers |= executable.pack(stream, buffers)
     written = {problem.result: problem.bytes_of(problem.result), **plan.scratch}
+    written |= {"moments": problem.bytes_of("moments")} if extras_of(problem).moments else {}
     memory = {name: np.full(nbytes + GUARD_BYTES, 255, np.uint8) for name, nbytes in written.items()}
     buffers |= {name: stream.upload(array) for name, array in memory.items()}
     with stream.lock:
@@ -92,7 +94,13 @@ def run_solver(handle, problem, solver, tensors, config=None, run_time_sizes=Fal
         stream.download(buffers[name], array)
         assert (array[-GUARD_BYTES:] == 255).all(), f"{solver.name} {config} wrote past the end of {name}"
     result = memory[problem.result][:-GUARD_BYTES].view(dtypes.NUMPY[problem.out_dtype])
-    return result.reshape(problem.shape_of(problem.result))
+    result = result.reshape(problem.shape_of(problem.result))
+    if "moments" in memory:
+        got = memory["moments"][:-GUARD_BYTES].view(np.float32).reshape(problem.shape_of("moments"))[:, 0]
+        expected = reference.moments(problem, result)
+        wrong = ~moments_agree(got, expected)
+        assert not wrong.any(), f"{solver.name} {config} on {problem}: moments {got[wrong][0]}, {expected[wrong][0]}"
+    return result
 
 
 def largest_possible_sum(problem, sizes):

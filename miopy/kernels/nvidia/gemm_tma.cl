@@ -55,11 +55,12 @@ INLINE void multiply_tap(acc_t sums[WARP_M][TILE_N / 2], const Descriptor *block
 #define FOR_EACH_STEP(h, w) \
     NO_UNROLL for (int h = 0; h < INNER_H; h += SLOT_H) NO_UNROLL for (int w = 0; w < INNER_W; w += SLOT_W)
 #define SLOTS_BYTES (PIXEL_STAGES * PIXEL_BYTES + WEIGHT_STAGES * WEIGHT_BYTES)
+#define LANDED_BYTES (ACTIVATORS ? PIXEL_STAGES * 8 : 0)
 
-KERNEL void gemm_tma(global const element_t *source, global const element_t *w, global uchar *maps, RESULT_PARAMETERS,
-                     Sizes sizes) {
+KERNEL void gemm_tma(global const element_t *source, global const element_t *w, global uchar *maps,
+                     {{ "global float4 *parts, " if MOMENTS else "" }}RESULT_PARAMETERS, Sizes sizes) {
     NEEDS_SM_90A;
-    DECLARE_TILES(memory, SLOTS_BYTES + STORE_BYTES + 256 + (PIXEL_STAGES + WEIGHT_STAGES) * 16);
+    DECLARE_TILES(memory, SLOTS_BYTES + STORE_BYTES + 256 + (PIXEL_STAGES + WEIGHT_STAGES) * 16 + LANDED_BYTES);
     local uchar *const room = memory + SLOTS_BYTES;
     local uint *const drafts = (local uint *)(room + STORE_BYTES);
     const shared_t signals = shared_address((local uchar *)drafts + 256);
@@ -69,7 +70,8 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
     const uint id = get_local_id(0), warp = warp_number();
     const bool copies = warp == WARPS_M || !SPECIALISED;
 
-    init_ring(pixels, (GATHERERS ? GATHERERS : 1) + JOINT);
+    init_ring(pixels, (GATHERERS ? GATHERERS : ACTIVATORS ? ACTIVATORS / 32 : 1) + JOINT);
+    if (ACTIVATORS && id < PIXEL_STAGES) init_signal(landed_signal(pixels) + id * 8, 1);
     if (!JOINT) init_ring(weights, 1);
     if (copies) {
         draft_map(drafts, weight_tensor(w, sizes));
@@ -100,12 +102,16 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
                         }
                 }
             }
-{% if GATHERERS %}
+{% if GATHERERS or ACTIVATORS %}
         if (warp > WARPS_M)
             FOR_EACH_TILE(number) {
                 const Tile tile = enter_tile(&sizes, number);
                 NO_UNROLL for (index_t box = tile.first_box; box < tile.end_box; box++, pixels = advanced(pixels))
+{% if GATHERERS %}
                     gather_pixels(pixels, memory, source, sizes, locate_box(sizes, tile, box), id - WARPS_M * 32 - 32);
+{% else %}
+                    activate_pixels(pixels, memory, id - WARPS_M * 32 - 32);
+{% endif %}
             }
 {% endif %}
         return;
@@ -113,6 +119,10 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
 
     TAKE_REGISTERS(MULTIPLYING_REGISTERS);
     const Result result = RESULT;
+{% if MOMENTS %}
+    DECLARE_WARP(lanes);
+    Moments moments = { 0 };
+{% endif %}
     FOR_EACH_TILE(number) {
         const Tile tile = enter_tile(&sizes, number);
         acc_t accumulators[WARP_M][TILE_N / 2];
@@ -143,6 +153,10 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
                 if (id == 0 && (!STATIONARY || number < WALKERS))
                     load_weights(weights, weight_map, sizes, tile, corner, tap_h, tap_w);
                 barrier(CLK_LOCAL_MEM_FENCE);
+{% if ACTIVATORS %}
+                if (opens_box && id < ACTIVATORS) activate_pixels(pixels, memory, id);
+                barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
 {% endif %}
                 if (!JOINT && (!STATIONARY || number < WALKERS)) await_filled(weights);
                 const uint weight_line = WEIGHTS_TRANSPOSED ? 128 : LINE_BYTES;
@@ -173,6 +187,12 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
             if (!JOINT && !STATIONARY) release_previous(weights);
         }
         // Located afresh, or the offsets of start_tile would take up registers all through the loop.
-        store_tile(accumulators, result, sizes, enter_tile(&sizes, unknown(number)), room);
+        const Tile done = enter_tile(&sizes, unknown(number));
+        store_tile(accumulators, result, sizes, done, room{{ ", lanes, &moments" if MOMENTS else "" }});
+{% if MOMENTS %}
+        const index_t image = IMAGES > 1 ? done.n : 0;
+        const index_t next = number + WALKERS >= TILES ? IMAGES : IMAGES > 1 ? locate_tile(sizes, number + WALKERS).n : 0;
+        if (next > image) write_moments(&moments, parts, sizes, done.column, image, next, room);
+{% endif %}
     }
 }

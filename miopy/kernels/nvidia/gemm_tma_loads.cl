@@ -58,6 +58,14 @@ INLINE Corner locate_box(Sizes sizes, Tile tile, uindex_t box) {
     return corner;
 }
 
+// What TMA signals. With ACTIVATORS it is a signal of its own, behind those of both rings.
+INLINE shared_t landed_signal(Ring ring) {
+    return ACTIVATORS ? ring.signals + (PIXEL_STAGES + WEIGHT_STAGES) * 16 + ring.slot * 8 : filled_signal(ring);
+}
+
+{% if input_activation %}
+{% include "nvidia/pixel_activation.cl" %}
+{% endif %}
 {% if GATHERERS %}
 {% include "nvidia/pixel_gather.cl" %}
 {% elif PIXELS_TRANSPOSED %}
@@ -69,22 +77,22 @@ INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
 
 INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {
     await_free(ring);
-    arrive_announcing(filled_signal(ring), TILE_M * LINE_BYTES);
+    arrive_announcing(landed_signal(ring), BOX_BYTES);
     WARP_UNROLL for (int row = 0; row < TILE_M; row += 64)
         copy_box(slot_of(ring) + row * LINE_BYTES, map, corner.w + row % BOX_W, corner.channel, corner.n + row / BOX_W,
-                 0, 0, filled_signal(ring));
+                 0, 0, landed_signal(ring));
 }
 {% else %}
 INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
     return (Tensor){ source, { CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH },
                      { 1, SOURCE_STRIDE_W, SOURCE_STRIDE_H, SOURCE_STRIDE_D, SOURCE_STRIDE_N },
-                     { PER_LINE, LOADED_W, LOADED_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 } };
+                     { PER_LINE, LOADED_W, LOADED_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 }, ACTIVATORS > 0 };
 }
 
 INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {
     await_free(ring);
-    arrive_announcing(filled_signal(ring), LOADED_W * LOADED_H * BOX_D * BOX_N * LINE_BYTES);
-    copy_box(slot_of(ring), map, corner.channel, corner.w, corner.h, corner.d, corner.n, filled_signal(ring));
+    arrive_announcing(landed_signal(ring), BOX_BYTES);
+    copy_box(slot_of(ring), map, corner.channel, corner.w, corner.h, corner.d, corner.n, landed_signal(ring));
 }
 {% endif %}
 

@@ -35,11 +35,9 @@ INLINE void write_piece(local uchar *slot, Piece piece, uint *words) {
         // Half of the lanes write their odd pixel first, so that eight neighbours meet in no bank.
         const bool odd = GATHER_WIDTH == 2 && (piece.w + LEAD) / 8 % 2 != turn;
         const uint byte = (piece.row * LOADED_W + piece.w + odd) * LINE_BYTES + piece.chunk * 16;
-{% if ELEMENT_BYTES == 4 %}
-        const uint4 line = (uint4)({{ listed("rounded_to_tf32(words[#])", range(4)) }});
-{% else %}
-        const uint4 line = (uint4)({{ listed("halves_of(words[2 * #], words[2 * # + 1], odd)", range(4)) }});
-{% endif %}
+{% set word = "words[#]" if ELEMENT_BYTES == 4 else "halves_of(words[2 * #], words[2 * # + 1], odd)" %}
+{% set ready = "activated" if input_activation else "rounded4_to_tf32" if ELEMENT_BYTES == 4 else "" %}
+        const uint4 line = {{ ready }}((uint4)({{ listed(word, range(4)) }}));
         if (within(piece.w + odd, LOADED_W))
             *(local uint4 *)(slot + (byte ^ byte / 128 % (LINE_BYTES / 16) * 16)) = line;
     }

@@ -55,6 +55,9 @@ INLINE Spot spot_of(Sizes sizes, Tile tile, int m, int vector) {
 {% if STAGED %}
 {% include "nvidia/tile_staging.cl" %}
 {% endif %}
+{% if MOMENTS %}
+{% include "nvidia/tile_moments.cl" %}
+{% endif %}
 
 {% if epilogue.steps %}
 typedef struct {
@@ -149,7 +152,7 @@ INLINE Vector stepped(const acc_t *accumulators, Result result, local uchar *roo
 }
 
 INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Sizes sizes, Tile tile,
-                       local uchar *room) {
+                       local uchar *room{{ ", Warp warp, Moments *moments" if MOMENTS else "" }}) {
     FOR_EACH_ACCUMULATOR(m, i) pin_accumulator(&accumulators[m][i]);
     {{ "stage(accumulators, (local float *)room);" if STAGED else "" }}
     {{ "AWAIT_COPIES(0);" if epilogue.steps else "" }}
@@ -163,10 +166,25 @@ INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Si
         UNROLL for (int i = 0; i < STORE_WIDTH; i++) accumulators[m][place_of(vector, i)] = values.each[i];
     }
 {% endif %}
+{% if MOMENTS %}
+    Rows rows[2][WARP_M];
+    WARP_UNROLL for (int vector = 0; vector < 2; vector++)
+        WARP_UNROLL for (int m = 0; m < WARP_M; m++) {
+            const Spot spot = row_spot(sizes, tile, block_of(get_local_id(0) / 32, m), start_of(vector).x);
+            rows[vector][m] = take_rows(warp, moments, spot.exists, room);
+        }
+{% endif %}
     FOR_EACH_VECTOR(m, vector) {
         const Spot spot = spot_of(sizes, tile, m, vector);
         const Vector values = {{ "vector_of(accumulators[m], vector)" if reads_first
                                  else "stepped(accumulators[m], result, room, spot, m, vector)" }};
+{% if MOMENTS %}
+        const float8 results = finish_activate(result, spot.channel, values.all);
+        if (spot.exists) finish_write(result.out + spot.offset, results);
+        add_rows(warp, moments, vector / 2, rows[vector % 2][m], results, room);
+{% else %}
         if (spot.exists) finish_last(result, spot.offset, spot.channel, values.all);
+{% endif %}
     }
+    {{ "centre(moments);" if MOMENTS else "" }}
 }

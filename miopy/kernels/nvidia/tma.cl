@@ -10,6 +10,8 @@ typedef struct {
     global const element_t *data;
     index_t sizes[5], strides[5];
     int box[5], steps[5];
+    // Whether float32 arrives as it is, and not as tf32.
+    bool is_exact;
 } Tensor;
 
 {% if device.architecture.inline_ptx %}
@@ -44,6 +46,7 @@ INLINE void draft_map(local uint *draft, Tensor tensor) {
 {% for field, value in (("elemtype", {1: 0, 2: 1, 4: 11}[ELEMENT_BYTES]), ("interleave_layout", 0), ("fill_mode", 0)) %}
         {{ replace(field, 32, value) }} :: "r"(map) : "memory");
 {% endfor %}
+        if (ELEMENT_BYTES == 4 && tensor.is_exact) {{ replace("elemtype", 32, 2) }} :: "r"(map) : "memory");
     }
     asm volatile("bar.warp.sync -1;" ::: "memory");
 }
@@ -90,6 +93,23 @@ INLINE void copy_word_async(local float *to, global const ushort *from, uint byt
 INLINE void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 INLINE void sync_four_warps(void) {
     asm volatile("bar.sync %0, 128;" :: "r"(1 + (uint)get_local_id(0) / 128) : "memory");
+}
+
+INLINE void sync_multiplying_warps(void) { asm volatile("bar.sync 15, %0;" :: "n"(WARPS_M * 32) : "memory"); }
+
+// A bit for each lane.
+INLINE uint ballot(Warp warp, bool vote) {
+    uint bits;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }" : "=r"(bits) : "r"((uint)vote));
+    return bits;
+}
+
+// The two float16 of a word.
+INLINE float2 widened_halves(uint word) {
+    float low, high;
+    asm("{ .reg .b16 l, h; mov.b32 { l, h }, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+        : "=f"(low), "=f"(high) : "r"(word));
+    return (float2)(low, high);
 }
 
 // Through a shuffle, which tells the compiler that it is the same in all lanes.

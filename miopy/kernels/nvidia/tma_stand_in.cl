@@ -16,7 +16,7 @@ INLINE void copy_box(shared_t tile, TensorMap map, int c0, int c1, int c2, int c
         }
         const element_t value = inside ? map.data[offset] : 0;
         *(local element_t *)swizzled(tile + ELEMENT_BYTES * element, map.box[0] * ELEMENT_BYTES) =
-            {{ "rounded_to_tf32(value)" if ELEMENT_BYTES == 4 else "value" }};
+            {{ "map.is_exact ? value : rounded_to_tf32(value)" if ELEMENT_BYTES == 4 else "value" }};
     }
 }
 
@@ -29,6 +29,16 @@ INLINE void copy_word_async(local float *to, global const ushort *from, uint byt
 }
 INLINE void sync_warp(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 INLINE void sync_four_warps(void) { barrier(CLK_LOCAL_MEM_FENCE); }
+INLINE void sync_multiplying_warps(void) { barrier(CLK_LOCAL_MEM_FENCE); }
+INLINE uint ballot(Warp warp, bool vote) {
+    warp.words[get_local_id(0) % 32] = vote;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    uint bits = 0;
+    NO_UNROLL for (int lane = 0; lane < 32; lane++) bits |= warp.words[lane] << lane;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return bits;
+}
+INLINE float2 widened_halves(uint word) { return vload_half2(0, (const half *)&word); }
 INLINE uint warp_number(void) { return get_local_id(0) / 32; }
 INLINE uindex_t unknown(uindex_t value) { return value; }
 INLINE uint halves_of(uint first, uint second, bool high) {

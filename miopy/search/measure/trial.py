@@ -11,7 +11,7 @@ import numpy as np
 from miopy.device import Device
 from miopy.errors import DeviceError
 from miopy.plan import Plan
-from miopy.problem import ConvProblem
+from miopy.problem import ConvProblem, extras_of
 from miopy.runtime.compiler import Compiler
 from miopy.runtime.executable import Executable
 from miopy.search.candidates import Candidate
@@ -51,6 +51,9 @@ class Trial:
         self._data.tensors.clear()
         self._result = np.empty(problem.shape_of(problem.result), self._data.result_dtype)
         self._buffers[problem.result] = self._stream.allocate(self._result.nbytes)
+        self._moments = np.empty(problem.shape_of("moments"), np.float32) if extras_of(problem).moments else None
+        if self._moments is not None:
+            self._buffers["moments"] = self._stream.allocate(self._moments.nbytes)
 
     def measure(self, candidate: Candidate, best_seconds: float = math.inf) -> Outcome:
         """A candidate far behind `best_seconds` is not timed closely."""
@@ -108,11 +111,16 @@ class Trial:
         executable, result = Executable(candidate.plan, self._compiler), self._buffers[problem.result]
         run = self._runner(executable)
         stream.poison(result, self._result.nbytes)
+        if self._moments is not None:
+            stream.poison(self._buffers["moments"], self._moments.nbytes)
         if executable.workspace_bytes:
             stream.poison(stream.arena(executable.workspace_bytes).buffer, executable.workspace_bytes)
         (seconds,) = stream.time(run, 1)
         stream.download(result, self._result)
         fault = self._data.fault(self._result, candidate.solver.traits(problem))
+        if self._moments is not None and not fault:
+            stream.download(self._buffers["moments"], self._moments)
+            fault = self._data.moments_fault(self._result, self._moments)
         return run, Outcome(fault=f"its result is wrong: {fault}") if fault else Outcome(seconds)
 
 

@@ -74,6 +74,14 @@ class TrialData:
         wrong = int(np.argmin(right))
         return f"element {self._places[wrong]} is {got[wrong]:.7g}, where the reference has {expected[wrong]:.7g}"
 
+    def moments_fault(self, result: np.ndarray, moments: np.ndarray) -> str | None:
+        count = self.problem.result_channels
+        channels = slice(None) if result.size <= _RANDOM_BLOCK else [0, count // 3, count - 1]
+        with np.errstate(invalid="ignore"):
+            expected = reference.moments(self.problem, result, channels)
+        right = moments_agree(moments[:, 0, channels], expected) | ~np.isfinite(expected).all(-1)
+        return None if right.all() else "the moments are not those of the result"
+
     def _tolerance(self, traits: Traits) -> np.ndarray:
         """Many times the rounding error of sums of random terms, yet far below one misplaced term."""
         problem, depth, roundoff = self.problem, self._depth, dtypes.UNIT_ROUNDOFF
@@ -92,6 +100,19 @@ class TrialData:
         relative = roundoff.get(problem.out_dtype, 0) + 16 * roundoff.get(problem.activation_dtype, 0)
         whole_step = problem.out_dtype not in dtypes.FLOATS and problem.activation_dtype in dtypes.FLOATS
         return np.asarray(2 * summing * term + relative * (np.abs(self._expected) + 1) + whole_step)
+
+
+def moments_agree(parts: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """To a small part of the spread, however large the mean."""
+    pivot, gaps, squares, count = np.moveaxis(parts.astype(np.float64), -1, 0)
+    wanted_count, mean, variance = np.moveaxis(expected, -1, 0)
+    slack = 1e-4 * variance + (1e-6 * mean) ** 2
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.asarray(
+            (np.abs(count - wanted_count) <= 1e-5 * wanted_count)
+            & ((pivot + gaps / count - mean) ** 2 <= 1e-4 * slack)
+            & (np.abs(squares / count - (gaps / count) ** 2 - variance) <= slack)
+        )
 
 
 def _largest(dtype: str) -> int:

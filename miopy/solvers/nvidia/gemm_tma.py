@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 
 from miopy import dtypes, layouts
 from miopy.device import Device
@@ -12,7 +13,7 @@ from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import split_k
 from miopy.solvers.common.grid import ceil_div, round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
-from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_operands
+from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_extras, tma_operands
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
 from miopy.solvers.nvidia.tma_pipeline import Pipeline, Rings, box_of, pipeline_of
 from miopy.solvers.space import Config, Space, covering
@@ -89,8 +90,8 @@ class ImplicitGemmHalo(Solver):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         pipeline = self.pipeline(problem, device, config)
-        assert pipeline is not None and pipeline.rings is not None
-        return pipeline.plan(pipeline.rings)
+        assert pipeline is not None
+        return Pipeline.plan(*_with_extras(pipeline))
 
     def pipeline(self, problem: ConvProblem, device: Device, config: Config) -> Pipeline | None:
         source = tma_operands.sources_of(problem, device)[config.reading]
@@ -119,13 +120,13 @@ class ImplicitGemmHalo(Solver):
             for config in _likely_configs(problem, device, reading, source):
                 if (whole := self.pipeline(problem, device, config)) is None:
                     continue
-                found.append((whole.seconds(), config))
+                found.append((Pipeline.seconds(*_with_extras(whole)), config))
                 # Of the splits, the one that just fills the device, if its copies leave the workspace modest.
                 copies = (spare - sum(whole.weights.plan.packed.values())) // copy_bytes
                 most = min(device.compute_units * config.resident // whole.tiles, copies)
                 if most > 1 and (count := max(each for each in splits if each <= most)) > 1:
                     split = self.pipeline(problem, device, Config(config, splits=count))
-                    found += [(split.seconds(), split.config)] if split else []
+                    found += [(Pipeline.seconds(*_with_extras(split)), split.config)] if split else []
         return found
 
 
@@ -133,6 +134,19 @@ class ImplicitGemmHalo(Solver):
 def _default(solver: ImplicitGemmHalo, problem: ConvProblem, device: Device) -> Config:
     found = solver.shortlist(problem, device)
     return min(found, key=lambda each: each[0])[1] if found else next(iter(solver.space(problem, device)))
+
+
+def _with_extras(
+    pipeline: Pipeline, rings_of: Callable[[Pipeline], Rings | None] = operator.attrgetter("rings")
+) -> tuple[Pipeline, Rings]:
+    """With those that the kernel can take, and sooner than launches of their own."""
+    rings = rings_of(pipeline)
+    assert rings is not None
+    for widen in (tma_extras.activating, tma_extras.measuring):
+        wider = widen(pipeline)
+        if wider and (its := rings_of(wider)) and wider.seconds(its) < pipeline.seconds(rings):
+            pipeline, rings = wider, its
+    return pipeline, rings
 
 
 def _tiles_n(phases: int) -> list[int]:
@@ -219,7 +233,7 @@ class ImplicitGemmTma(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         # The space ascends, so this keeps the deepest ring of each.
         deepest = {Config(each, stages=0): each for each in self.space(problem, device) if each.warps_m < 16}
-        return min(deepest.values(), key=lambda each: tma_cost.seconds(self.work(problem, device, each), device))
+        return min(deepest.values(), key=lambda each: Pipeline.seconds(*_with_one_ring(problem, device, each)))
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         return Pipeline.plan(*_with_one_ring(problem, device, config))
@@ -242,5 +256,9 @@ def _with_one_ring(problem: ConvProblem, device: Device, config: Config) -> tupl
 
     if (holding := pipeline.holding_residual()) and stages(holding) >= min(config.stages, 3):
         pipeline = holding
-    count = max(stages(pipeline), 2)
-    return pipeline, Rings(1, config.slot_taps, count, count, joint=True)
+
+    def rings_of(each: Pipeline) -> Rings | None:
+        count = max(stages(each), 2)
+        return None if each.store.moments and stages(each) < 2 else Rings(1, config.slot_taps, count, count, joint=True)
+
+    return _with_extras(pipeline, rings_of)

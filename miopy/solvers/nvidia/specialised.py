@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 from miopy.device import Device
 from miopy.plan import Launch, Plan, Size
+from miopy.solvers.common import moments
 from miopy.solvers.common.epilogue import Epilogue
 from miopy.solvers.common.grid import round_up
 from miopy.solvers.nvidia import tensor_cores
 
+# With the warp that copies, they make up a group of four.
+ACTIVATING_WARPS = 3
 _MAPS = "tensor_maps"
 # Earlier drivers read a map's strides in other units.
 _LEAST_DRIVER = 580
@@ -39,10 +42,12 @@ class Roles(NamedTuple):
 
 
 @functools.cache
-def roles_of(warps: int, gathering_warps: int, resident: int, accumulators: int, tile_n: int) -> Roles | None:
+def roles_of(
+    warps: int, gathering_warps: int, resident: int, accumulators: int, tile_n: int, activates: bool = False
+) -> Roles | None:
     """Where even shares of the registers would be tight, the loading warps give up some, in groups of four."""
-    needed, wishes = accumulators + _OTHER_REGISTERS, (104, 88, 72) if gathering_warps else (40, 32)
-    loading = gathering_warps + 1
+    wishes = (104, 88, 72) if gathering_warps else (56, 40) if activates else (40, 32)
+    needed, loading = accumulators + _OTHER_REGISTERS, 1 + gathering_warps + ACTIVATING_WARPS * activates
     even = tensor_cores.most_registers(32 * (warps + loading), resident)
     shared = Roles(warps, loading, resident, even, even, even) if even >= max(needed, wishes[-1]) else None
     if shared and (gathering_warps or even >= needed + _SPARE_REGISTERS):
@@ -70,10 +75,11 @@ class Store(NamedTuple):
     dealt: bool = False
     # The bytes of a tile's residual, if local memory holds it.
     residual_bytes: int = 0
+    moments: bool = False
 
     def local_bytes(self, warps: int, tile_n: int) -> int:
         """With room for a scale and a bias in any case, so that a config holds for every epilogue."""
-        return self.staged * warps * 1024 + warps // 4 * tile_n * 8 + self.residual_bytes
+        return (self.staged * 1024 + self.moments * 512) * warps + warps // 4 * tile_n * 8 + self.residual_bytes
 
 
 def room_for_slots(device: Device, roles: Roles, store: Store, tile_n: int) -> int:
@@ -82,8 +88,8 @@ def room_for_slots(device: Device, roles: Roles, store: Store, tile_n: int) -> i
     )
 
 
-def walkers_of(device: Device, roles: Roles, tiles: int) -> int:
-    return min(tiles, device.compute_units * roles.resident)
+def walkers_of(device: Device, roles: Roles, tiles: int, multiple: int = 1) -> int:
+    return min(tiles, device.compute_units * roles.resident // multiple * multiple)
 
 
 def plan(
@@ -102,8 +108,9 @@ def plan(
     context: Mapping[str, Any],
     wide: bool,
     seconds: float,
+    walkers: int | None = None,
 ) -> Plan:
-    is_real, walkers = device.architecture.inline_ptx, walkers_of(device, roles, tiles)
+    is_real, walkers = device.architecture.inline_ptx, walkers or walkers_of(device, roles, tiles)
     trades = roles.multiplying_registers > roles.registers
     constants = {
         **constants,
@@ -117,12 +124,13 @@ def plan(
         "ACROSS_CHANNELS": store.across_channels,
         "DEALT": store.dealt,
         "HOLDS_RESIDUAL": store.residual_bytes > 0,
+        "MOMENTS": store.moments,
         "STORE_BYTES": round_up(store.local_bytes(roles.multiplying_warps, constants["TILE_N"]), 128),
     }
     shape = {"wgmma_n": constants["TILE_N"], "wgmma_transposed": tuple(map(int, transposed))}
     launch = Launch(
         kernel,
-        (*operands, _MAPS, *epilogue.buffers),
+        (*operands, _MAPS, *[moments.PARTS] * store.moments, *epilogue.buffers),
         walkers,
         32 * (roles.multiplying_warps + roles.loading_warps * is_real),
         constants=constants,

@@ -9,11 +9,11 @@ from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem, extras_of
-from miopy.solvers.common import split_k
+from miopy.solvers.common import input_activation, moments, split_k
 from miopy.solvers.common.cost import least_bytes
 from miopy.solvers.common.direct_general import border_plan
 from miopy.solvers.common.grid import balanced, ceil_div, round_up, widest
-from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost, tma_operands
+from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost, tma_extras, tma_operands
 from miopy.solvers.nvidia.specialised import Roles, Store
 from miopy.solvers.nvidia.tma_boxes import Box
 from miopy.solvers.nvidia.tma_operands import Source, Weights
@@ -44,11 +44,28 @@ class Pipeline:
     box: Box
     roles: Roles
     store: Store
+    # Whether it applies the activation before the convolution.
+    activates: bool = False
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.source.columns, self.config.tile_n)
+
+    @property
+    def walkers(self) -> int:
+        """For moments, each keeps its columns."""
+        return specialised.walkers_of(
+            self.device, self.roles, self.tiles, self.column_tiles if self.store.moments else 1
+        )
+
+    @property
+    def box_bytes(self) -> int:
+        return (self.config.tile_m if self.source.in_planes else self.box.lines) * self.config.line_bytes
 
     @functools.cached_property
     def tiles(self) -> int:
-        window, columns = self.source.window, ceil_div(self.source.columns, self.config.tile_n)
-        return self.box.count(tma_boxes.extents_of(window)) * columns * window.phases * self.config.splits
+        window = self.source.window
+        return self.box.count(tma_boxes.extents_of(window)) * self.column_tiles * window.phases * self.config.splits
 
     @property
     def pixel_bytes(self) -> int:
@@ -82,11 +99,7 @@ class Pipeline:
     @functools.cached_property
     def rings(self) -> Rings | None:
         """The deepest that fit."""
-        config, window, room = (
-            self.config,
-            self.source.window,
-            self.room,
-        )
+        config, window, room = self.config, self.source.window, self.room
         inner_h, inner_w = (max(window.slides[3 - axes].most_taps, 1) if config.halo >= axes else 1 for axes in (2, 1))
         is_even = [len({phase.taps for phase in slide.phases} - {0}) <= 1 for slide in window.slides]
         # A box's instructions for one tap, in one warp.
@@ -95,8 +108,7 @@ class Pipeline:
         slots = [(h, w) for h, w in slots if h * w * each <= _MOST_UNROLLED and not self.promotes] + [(1, 1)]
         pixels, tap = self.pixel_bytes, self.tap_bytes
 
-        columns = ceil_div(self.source.columns, config.tile_n)
-        keeps_columns = self.device.compute_units * config.resident % columns == 0
+        keeps_columns = self.device.compute_units * config.resident % self.column_tiles == 0
         if window.phases == config.splits == 1 and keeps_columns and window.mean_taps:
             (h, w), taps = slots[0], self.chunks * round(window.mean_taps)
             stages = min((room - taps // (h * w) * round_up(h * w * tap, 1024)) // pixels, _MOST_STAGES)
@@ -192,9 +204,14 @@ class Pipeline:
             sectors=row_sectors * box.lines / box.loaded_w * min(config.line_bytes / size, window.channels),
         )
 
-    def seconds(self) -> float:
+    def kernel_seconds(self, rings: Rings) -> float:
+        work = self.work(rings)
+        return tma_extras.kernel_seconds(self, tma_cost.seconds(work, self.device), work.boxes)
+
+    def seconds(self, rings: Rings | None = None) -> float:
         """Of the whole plan, without making it."""
-        assert self.rings is not None
+        rings = rings or self.rings
+        assert rings is not None
         packing = () if self.problem.packed_weights else self.weights.plan.packing
         elements, splits = (
             self.source.window.pixels * self.source.window.phases * self.source.columns,
@@ -202,7 +219,7 @@ class Pipeline:
         )
         summing = split_k.seconds(self.device, elements, splits) if splits > 1 else 0
         around = self.source.plan.seconds + sum(launch.seconds for launch in packing) + summing
-        return tma_cost.seconds(self.work(self.rings), self.device) + around
+        return self.kernel_seconds(rings) + around + tma_extras.shared_seconds(self)
 
     def plan(self, rings: Rings) -> Plan:
         problem, config, source, weights = self.problem, self.config, self.source, self.weights
@@ -213,8 +230,9 @@ class Pipeline:
         constants |= dict(zip(("KERNEL_D", "KERNEL_H", "KERNEL_W"), source.kernel, strict=True))
         constants |= self.gathering if source.gathering_warps else {"GATHERERS": 0}
         constants.pop("pieces", None)
-        constants |= {
+        constants |= tma_extras.constants(self) | {
             "ELEMENT_BYTES": size,
+            "BOX_BYTES": self.box_bytes,
             "PROMOTES": self.promotes,
             "PIXEL_BYTES": self.pixel_bytes,
             "TAP_BYTES": self.tap_bytes,
@@ -229,6 +247,9 @@ class Pipeline:
         for axis, name in enumerate("DHW"):
             sizes[f"FIRST_TAP_{name}"] = window.on_axis(axis, lambda phase: phase.first_tap)
             sizes[f"FILTER_STEP_{name}"] = window.slides[axis].filter_step
+        if self.store.moments:
+            sizes["IMAGES"] = problem.shape_of("moments")[0]
+        activation = input_activation.context(problem) if self.activates else {input_activation.VARIABLE: None}
         multiplying = specialised.plan(
             "gemm_tma",
             (source.buffer, weights.buffer),
@@ -241,10 +262,13 @@ class Pipeline:
             transposed=(source.in_planes, weights.transposed),
             constants=constants,
             sizes=sizes,
-            context={"padding_mode": window.padding_mode},
+            context={"padding_mode": window.padding_mode, **activation},
             wide=window.wide,
-            seconds=tma_cost.seconds(self.work(rings), self.device),
+            seconds=self.kernel_seconds(rings),
+            walkers=self.walkers,
         )
+        if self.store.moments:
+            multiplying += Plan(scratch={moments.PARTS: tma_extras.parts_bytes(self)})
         whole = split_k.reduced(weights.plan + source.plan + multiplying, problem, self.device, config.splits)
         return whole + border_plan(problem, self.device)
 

@@ -1,0 +1,97 @@
+"""The extras that the TMA kernel takes over from shared launches, and what they cost it.
+
+They are in kernels/nvidia/pixel_activation.cl and tile_moments.cl. No config depends on them: where one leaves no room,
+or a launch of their own is quicker, the kernel goes without.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from miopy import dtypes
+from miopy.problem import extras_of
+from miopy.solvers.common import input_activation, moments
+from miopy.solvers.common.cost import smooth_max
+from miopy.solvers.common.grid import balanced, ceil_div
+from miopy.solvers.nvidia import specialised, tensor_cores
+
+if TYPE_CHECKING:
+    from miopy.solvers.nvidia.tma_pipeline import Pipeline
+
+# A warp's cycles for each element of a lane: of the activations that only compare and multiply, and of the others.
+_PLAIN_CYCLES, _CURVED_CYCLES = 8.0, 24.0
+_PLAIN = ("identity", "relu", "leaky_relu", "clip", "hswish")
+# A compute unit's cycles: for each 128 bytes that are rewritten; and for the moments of a result, and of a column
+# whenever they are written.
+_REWRITING_CYCLES, _RESULT_CYCLES, _COLUMN_CYCLES = 1.0, 0.045, 8.0
+
+
+def activating(pipeline: "Pipeline") -> "Pipeline | None":
+    activation = extras_of(pipeline.problem).input_activation
+    if not activation or not input_activation.keeps_zeros(activation) or pipeline.problem.dtype == dtypes.FLOAT8:
+        return None
+    return _with_roles(replace(pipeline, activates=True))
+
+
+def measuring(pipeline: "Pipeline") -> "Pipeline | None":
+    problem, config, store, window = pipeline.problem, pipeline.config, pipeline.store, pipeline.source.window
+    if not extras_of(problem).moments or config.splits > 1 or problem.out_dtype not in dtypes.HALVES:
+        return None
+    is_rewritten = problem.direction == "backward_data" and problem.padding_mode != "zeros"
+    if is_rewritten or not store.across_channels or store.width != 8 or config.tile_n % 32:
+        return None
+    # A work-group must keep its columns, and meet the images one at a time and in order.
+    images = problem.shape_of("moments")[0]
+    if pipeline.column_tiles > pipeline.device.compute_units * config.resident:
+        return None
+    if images > 1 and (window.batch, window.phases, pipeline.box.n) != (images, 1, 1):
+        return None
+    return _with_roles(replace(pipeline, store=store._replace(moments=True)))
+
+
+def _with_roles(pipeline: "Pipeline") -> "Pipeline | None":
+    config, gathering = pipeline.config, pipeline.source.gathering_warps
+    blocks = config.tile_m // (16 * config.warps_m)
+    carried = pipeline.store.moments * (config.tile_n // 32 * 3 + 4 * blocks + 12)
+    held = blocks * config.tile_n // 2 * (1 + pipeline.promotes) + carried
+    activates = pipeline.activates and not gathering
+    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, config.tile_n, activates)
+    return roles and replace(pipeline, roles=roles)
+
+
+def constants(pipeline: "Pipeline") -> dict[str, int]:
+    activators = 32 * specialised.ACTIVATING_WARPS * (pipeline.activates and not pipeline.source.gathering_warps)
+    most = 2 if pipeline.roles.loading_registers < 56 else 4
+    batch = balanced(ceil_div(pipeline.box_bytes, 16 * activators), most) if activators else 0
+    return {"ACTIVATORS": activators, "ACTIVATOR_BATCH": batch}
+
+
+def kernel_seconds(pipeline: "Pipeline", plain: float, boxes: float) -> float:
+    """From its seconds without them, and the boxes of a tile."""
+    problem, config, units = pipeline.problem, pipeline.config, pipeline.device.compute_units
+    tiles, clock = ceil_div(pipeline.tiles, units), tensor_cores.CYCLES_PER_SECOND
+    seconds = plain
+    if pipeline.activates and (activation := extras_of(problem).input_activation):
+        elements = tiles * boxes * pipeline.box_bytes / dtypes.size_of(problem.dtype)
+        lanes = 32 * (pipeline.source.gathering_warps or specialised.ACTIVATING_WARPS) * min(config.resident, tiles)
+        working = elements / lanes * (_PLAIN_CYCLES if activation.name in _PLAIN else _CURVED_CYCLES) / clock
+        if pipeline.source.gathering_warps:
+            seconds += working
+        else:
+            seconds = smooth_max(plain + tiles * boxes * pipeline.box_bytes / 128 * _REWRITING_CYCLES / clock, working)
+    if pipeline.store.moments:
+        writings = min(problem.shape_of("moments")[0], tiles)
+        seconds += config.tile_n * (tiles * config.tile_m * _RESULT_CYCLES + writings * _COLUMN_CYCLES) / clock
+    return seconds
+
+
+def shared_seconds(pipeline: "Pipeline") -> float:
+    """Of the launches that do what the kernel leaves."""
+    problem, device, extras = pipeline.problem, pipeline.device, extras_of(pipeline.problem)
+    seconds = input_activation.seconds(problem, device) if extras.input_activation and not pipeline.activates else 0.0
+    if pipeline.store.moments:
+        return seconds + 2 * parts_bytes(pipeline) / device.nominal_bandwidth
+    return seconds + (moments.pass_seconds(problem, device) if extras.moments else 0.0)
+
+
+def parts_bytes(pipeline: "Pipeline") -> int:
+    return pipeline.walkers // pipeline.column_tiles * pipeline.problem.bytes_of("moments")
