@@ -18,7 +18,7 @@ from miopy.dispatch.prepared import CallKey, PreparedCall
 from miopy.errors import BadParameterError
 from miopy.extras import Extras
 from miopy.runtime import environment
-from miopy.torch import compat, host, observing, straight_line
+from miopy.torch import compat, host, moments, observing, straight_line
 from miopy.torch.geometry import Geometry, as_laid_out, as_result, in_memory_order
 from miopy.torch.settings import Settings
 from miopy.torch.sites import Shortcut
@@ -56,6 +56,10 @@ class Convolving:
         key = self._key({name: (each.shape, each.dtype) for name, each in forms.items()}, weights, reorders)
         backend = handle._backend_of(arrays[OPERANDS[self.kind][0]])
         call = prepared(backend, key, handle.workspace_limit, weights, may_defer=True)
+        if "moments" in tensors:
+            arrays["moments"], device = tensors["moments"], arrays[OPERANDS[self.kind][0]].device
+            is_in_place = device.type == "cuda" or backend.engine.device.is_cpu
+            moments.check(arrays["moments"], call.problem.shape_of("moments"), device, is_in_place)
         event = f"miopy::convolution_{self.kind}"
         with compat.profiler_event(event, [*tensors.values()]) if compat.is_profiling() else contextlib.nullcontext():
             result = as_result(backend.run(call, arrays, None, None), last)
@@ -101,7 +105,10 @@ class Convolving:
         if "addend" in specs and specs["addend"] != specs.get("residual"):
             raise BadParameterError(f"the addend is {specs['addend']}; it must be like the residual")
         bias_dtype = NARROW_BIASES.get(specs["bias"][1]) if "bias" in specs and dtype.is_floating_point else None
-        return Extras(bias_dtype, self.input_activation, "addend" in specs, self.factor, reorders)
+        extras = Extras(bias_dtype, self.input_activation, "addend" in specs, self.factor, reorders)
+        if "moments" not in specs:
+            return extras
+        return extras._replace(moments="batch" if specs["moments"][0][0] == 1 else "image")
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ def sources(
         refuse_if_freed(tensor)
         if name == "slopes":
             found[PARAMETERS] = _source(place, lambda slopes: slopes.to(wide_type(dtype)).expand(channels).contiguous())
-        elif name == "w" and tensor.dtype == dtype and convolving.reorders(tensor):
+        elif name == "moments" or (name == "w" and tensor.dtype == dtype and convolving.reorders(tensor)):
             found[name] = place
         elif name not in channel_terms.ROLES:
             found[name] = _source(place, adapter(tensor, dtype, convolving.geometry.channels_last))

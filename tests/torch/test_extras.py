@@ -75,3 +75,17 @@ def test_a_frozen_bias_may_be_built_anew_for_each_call(device):
     given, packs = tensors(device, torch.bfloat16, "x", "w", "bias"), Packs(is_frozen=True)
     first, bound = packs.run(convolving(given["x"]), given, torch.bfloat16, 0)
     assert torch.equal(bound(given["x"], given["w"], given["bias"].clone()), first)
+
+
+@pytest.mark.parametrize("images", [2, 1], ids=["image", "batch"])
+def test_moments_are_those_of_the_result(device, images):
+    given = tensors(device, torch.bfloat16, "x", "w", "bias") | {"moments": torch.empty(images, 1, 16, 4)}
+    layer = convolving(given["x"])
+    first, bound = live.run(layer, given, torch.bfloat16)
+    later = given | {"x": given["x"] * 2, "moments": torch.empty(images, 1, 16, 4)}
+    for result, moments in ((first, given["moments"]), (bound(*later.values()), later["moments"])):
+        pivot, gaps, squares, count = moments[:, 0].unbind(-1)
+        variance, mean = torch.var_mean(result.float().view(images, -1, 16, 9, 8), (1, 3, 4), correction=0)
+        assert_close((pivot + gaps / count, squares / count - (gaps / count) ** 2), (mean, variance))
+    with pytest.raises(miopy.BadParameterError, match="moments must be"):
+        live.run(layer, given | {"moments": torch.empty(images, 1, 16, 8)[..., ::2]}, torch.bfloat16)

@@ -191,7 +191,8 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
         store_tile(accumulators, result, sizes, done, room{{ ", lanes, &moments" if MOMENTS else "" }});
 {% if MOMENTS %}
         const index_t image = IMAGES > 1 ? done.n : 0;
-        const index_t next = number + WALKERS >= TILES ? IMAGES : IMAGES > 1 ? locate_tile(sizes, number + WALKERS).n : 0;
+        const index_t next =
+            number + WALKERS >= TILES ? IMAGES : IMAGES > 1 ? locate_tile(sizes, number + WALKERS).n : 0;
         if (next > image) write_moments(&moments, parts, sizes, done.column, image, next, room);
 {% endif %}
     }

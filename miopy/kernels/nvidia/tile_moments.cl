@@ -1,7 +1,7 @@
 {# The moments of the rounded results (common/moment_parts.cl), gathered while tile_store.cl writes them.
 
-   A warp's vectors are 8 rows of 32 columns. They pass through 512 bytes of local memory, from which ldmatrix gives each
-   lane the rows of one column. A work-group keeps its columns from tile to tile, so the lanes carry their moments on
+   A warp's vectors are 8 rows of 32 columns. They pass through 512 bytes of local memory, from which ldmatrix gives
+   each lane the rows of one column. A work-group keeps its columns from tile to tile, so the lanes carry their moments
    until its image changes. It then writes one part: parts[image][work-group with these columns][filter]. #}
 {% from "common/elements.cl" import pair_rounder with context %}
 {% include "common/moment_parts.cl" %}

@@ -100,7 +100,8 @@ INLINE void sync_multiplying_warps(void) { asm volatile("bar.sync 15, %0;" :: "n
 // A bit for each lane.
 INLINE uint ballot(Warp warp, bool vote) {
     uint bits;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }" : "=r"(bits) : "r"((uint)vote));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }"
+                 : "=r"(bits) : "r"((uint)vote));
     return bits;
 }
 
