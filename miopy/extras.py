@@ -23,6 +23,9 @@ class Extras(NamedTuple):
     # Whether the tensor "moments" gets those of each channel of the stored result, in each image or in all of them:
     # a pivot near the values, the sum of their gaps from it, the sum of those squared, and their count.
     moments: Literal["image", "batch"] | None = None
+    # Whether the activation's input is `x * input_scale + input_shift`, with a number for each channel of each image
+    # or of all of them. It needs an `input_activation`, if only the identity.
+    input_terms: Literal["image", "batch"] | None = None
 
     @property
     def words(self) -> list[str]:

@@ -22,6 +22,7 @@ TENSORS = {
 }
 # The tensors of the result's shape that an epilogue adds.
 RESIDUALS = ("residual", "addend")
+INPUT_TERMS = ("input_scale", "input_shift")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 MATH_MODES = ("default", "strict", "tf32", "bf16")
 
@@ -185,7 +186,8 @@ class ConvProblem(BaseModel):
     def inputs(self) -> tuple[str, ...]:
         """The operands, and then the tensors that the epilogue reads."""
         steps = (name for name in ("scale", "bias", "residual") if getattr(self, name))
-        return (*self.operands, *steps, *["addend"] * (self.residual and self._extras.addend))
+        wanted = self._extras
+        return (*self.operands, *steps, *["addend"] * wanted.addend, *INPUT_TERMS * bool(wanted.input_terms))
 
     @property
     def has_epilogue(self) -> bool:
@@ -199,6 +201,9 @@ class ConvProblem(BaseModel):
         """The shape of "x", "w", "y", "b" (a bias's gradient), "scale", "bias" or "residual"."""
         if tensor in ("b", "scale", "bias"):
             return (self.result_channels,)
+        if tensor in INPUT_TERMS:
+            first = self.x_extents if self.operands[0] == "x" else self.y_extents
+            return (first.outer if self._extras.input_terms == "image" else 1, first.channels)
         if tensor == "moments":
             return (self.x_extents.outer if self._extras.moments == "image" else 1, 1, self.result_channels, 4)
         if tensor in RESIDUALS:
@@ -214,7 +219,7 @@ class ConvProblem(BaseModel):
             return self.residual_dtype or self.out_dtype
         if tensor == self.result:
             return self.out_dtype
-        if tensor == "moments":
+        if tensor == "moments" or tensor in INPUT_TERMS:
             return "float32"
         return (self.dtype, self.w_dtype)[self.operands.index(tensor)]
 

@@ -109,5 +109,7 @@ def check_extras(problem: "ConvProblem", extras: Extras) -> None:
         )
     if extras.moments and (problem.out_dtype not in ("float32", *dtypes.HALVES) or not problem.x_extents.outer):
         raise BadParameterError("moments are taken of at least one image, in float32 or a 16-bit float")
+    if extras.input_terms and (not extras.input_activation or problem.dtype == "float64"):
+        raise BadParameterError("a scale and a shift of the input need an activation, and a type of at most 32 bits")
     if not math.isfinite(extras.factor):
         raise BadParameterError(f"factor is {extras.factor}; it must be finite")

@@ -11,7 +11,7 @@ import numpy as np
 
 from miopy import dtypes, layouts
 from miopy.activation import Activation, as_activation, parameter_array
-from miopy.problem import RESIDUALS, ConvProblem, extras_of
+from miopy.problem import INPUT_TERMS, RESIDUALS, ConvProblem, extras_of
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -27,7 +27,8 @@ def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | No
     """The problem's whole result, before rounding to its `out_dtype`."""
     wide = wide_type(problem)
     given = {
-        name: as_multiplied(problem, name, channels_first(problem, name, tensors[name])) for name in problem.operands
+        name: as_multiplied(problem, name, channels_first(problem, name, tensors[name]), tensors)
+        for name in problem.operands
     }
     if problem.direction == "backward_bias":
         return np.asarray(given["y"].sum(axis=(0, *range(2, given["y"].ndim))))
@@ -66,12 +67,23 @@ def convolve(problem: ConvProblem, tensors: Tensors, activation: Activation | No
     return np.ascontiguousarray(result.transpose(order))
 
 
-def as_multiplied(problem: ConvProblem, operand: str, values: np.ndarray) -> np.ndarray:
-    """Any of an operand's values in the wide type, after the activation that comes before the convolution."""
-    if operand == problem.operands[0] and (activation := extras_of(problem).input_activation):
+def as_multiplied(
+    problem: ConvProblem, operand: str, values: np.ndarray, tensors: Tensors, origin: tuple[int, int] = (0, 0)
+) -> np.ndarray:
+    """A part of an operand in the wide type, after all that comes before the convolution.
+
+    Its axes are images, channels and any others, and `origin` is its first image and channel.
+    """
+    extras = extras_of(problem)
+    if operand == problem.operands[0] and extras.input_activation:
+        values = values.astype(np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
-            activated = _activate(values.astype(np.float64), np.zeros((), int), activation)
-        values = dtypes.convert(activated, problem.dtype)
+            if extras.input_terms:
+                image, channel = origin[0] * (extras.input_terms == "image"), origin[1]
+                part: Any = (slice(image, image + len(values)), slice(channel, channel + values.shape[1]))
+                scale, shift = (tensors[name][*part, *[None] * (values.ndim - 2)] for name in INPUT_TERMS)
+                values = values * scale + shift
+            values = dtypes.convert(_activate(values, np.zeros((), int), extras.input_activation), problem.dtype)
     return values.astype(wide_type(problem))
 
 

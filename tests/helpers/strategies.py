@@ -73,4 +73,5 @@ def with_random_extras(problem):
     bias_dtype, factor = pick([None, *dtypes.HALVES]), pick([1, 1, 1 / 3, -2])
     extras = Extras(bias_dtype, before and miopy.Activation(before), pick([False, True]), factor)
     moments = pick([None, "image", "batch"]) if problem.out_dtype in ("float32", *dtypes.HALVES) else None
-    return with_extras(problem, extras._replace(moments=moments))
+    terms = pick([None, "image", "batch"]) if before and problem.dtype != "float64" else None
+    return with_extras(problem, extras._replace(moments=moments, input_terms=terms))

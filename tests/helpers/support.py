@@ -128,8 +128,14 @@ def assert_within_bound(problem, tensors, result, traits=None, label=""):
         return
     sizes = {name: np.abs(array.astype(np.float64)) for name, array in tensors.items()}
     extras, first = extras_of(problem), problem.operands[0]
-    sizes[first] = np.abs(reference.as_multiplied(problem, first, tensors[first]).astype(np.float64))
-    plain = with_extras(problem.replace(activation=None), extras._replace(input_activation=None))
+    if extras.input_activation:
+        values = reference.as_multiplied(
+            problem, first, reference.channels_first(problem, first, tensors[first]), tensors
+        )
+        # A shift can cancel a product, whose rounding then counts.
+        values = np.abs(values) + bool(extras.input_terms) * (problem.dtype == "float32")
+        sizes[first] = np.moveaxis(values, 1, -1) if layouts.is_channels_last(problem.layout) else values
+    plain = with_extras(problem.replace(activation=None), extras._replace(input_activation=None, input_terms=None))
     magnitude = np.abs(reference.convolve(plain, sizes))
     terms = problem.elements_of("w") if problem.result in "xy" else problem.elements_of("y")
     roundoff = dtypes.UNIT_ROUNDOFF

@@ -57,8 +57,9 @@ INLINE void multiply_tap(acc_t sums[WARP_M][TILE_N / 2], const Descriptor *block
 #define SLOTS_BYTES (PIXEL_STAGES * PIXEL_BYTES + WEIGHT_STAGES * WEIGHT_BYTES)
 #define LANDED_BYTES (ACTIVATORS ? PIXEL_STAGES * 8 : 0)
 
-KERNEL void gemm_tma(global const element_t *source, global const element_t *w, global uchar *maps,
-                     {{ "global float4 *parts, " if MOMENTS else "" }}RESULT_PARAMETERS, Sizes sizes) {
+KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
+                     {{ "global const float *input_scale, global const float *input_shift," * INPUT_TERMS }}
+                     global uchar *maps, {{ "global float4 *parts, " if MOMENTS else "" }}RESULT_PARAMETERS, Sizes sizes) {
     NEEDS_SM_90A;
     DECLARE_TILES(memory, SLOTS_BYTES + STORE_BYTES + 256 + (PIXEL_STAGES + WEIGHT_STAGES) * 16 + LANDED_BYTES);
     local uchar *const room = memory + SLOTS_BYTES;
@@ -68,6 +69,9 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
     Ring weights = { pixels.slots + PIXEL_STAGES * PIXEL_BYTES, signals + (JOINT ? 0 : PIXEL_STAGES * 16),
                      WEIGHT_STAGES, WEIGHT_BYTES, 0, 0 };
     const uint id = get_local_id(0), warp = warp_number();
+{% if ACTIVATORS %}
+    const InputVectors vectors = { {{ "input_scale, input_shift" if INPUT_TERMS else "0" }} };
+{% endif %}
     const bool copies = warp == WARPS_M || !SPECIALISED;
 
     init_ring(pixels, (GATHERERS ? GATHERERS : ACTIVATORS ? ACTIVATORS / 32 : 1) + JOINT);
@@ -110,7 +114,8 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
 {% if GATHERERS %}
                     gather_pixels(pixels, memory, source, sizes, locate_box(sizes, tile, box), id - WARPS_M * 32 - 32);
 {% else %}
-                    activate_pixels(pixels, memory, id - WARPS_M * 32 - 32);
+                    activate_pixels(pixels, memory, vectors, sizes, locate_box(sizes, tile, box),
+                                    id - WARPS_M * 32 - 32);
 {% endif %}
             }
 {% endif %}
@@ -154,7 +159,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w, 
                     load_weights(weights, weight_map, sizes, tile, corner, tap_h, tap_w);
                 barrier(CLK_LOCAL_MEM_FENCE);
 {% if ACTIVATORS %}
-                if (opens_box && id < ACTIVATORS) activate_pixels(pixels, memory, id);
+                if (opens_box && id < ACTIVATORS) activate_pixels(pixels, memory, vectors, sizes, corner, id);
                 barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 {% endif %}

@@ -141,15 +141,19 @@ def reference_at(
     layout = problem.weight_layout if problem.result == "w" else layouts.output_layout(problem.layout)
     shape = problem.shape_of(problem.result)
     cells = [layouts.by_role(tuple(map(int, np.unravel_index(place, shape))), layout) for place in places]
-    sums = np.array([_sum(problem, given, cell) for cell in cells])
+    sums = np.array([_sum(problem, given, tensors, cell) for cell in cells])
     channels = np.array([cell.channels for cell in cells])
     residuals = [tensors[name].reshape(-1)[places] for name in problem.inputs if name in RESIDUALS]
     return reference.finish(problem, sums, channels, tensors, residuals, activation)
 
 
-def _sum(problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents) -> Any:
-    pairs = zip(problem.operands, _factors(problem, given, cell), strict=True)
-    return np.vdot(*(reference.as_multiplied(problem, name, values) for name, values in pairs))
+def _sum(problem: ConvProblem, given: reference.Tensors, tensors: reference.Tensors, cell: layouts.Extents) -> Any:
+    first, second = _factors(problem, given, cell)
+    group = cell.channels * problem.groups // problem.result_channels
+    first = reference.as_multiplied(
+        problem, problem.operands[0], first[None], tensors, (cell.outer, group * len(first))
+    )
+    return np.vdot(first, second.astype(first.dtype))
 
 
 def _factors(problem: ConvProblem, given: reference.Tensors, cell: layouts.Extents) -> tuple[np.ndarray, np.ndarray]:

@@ -3,12 +3,13 @@
 from miopy import dtypes
 from miopy.activation import Activation
 from miopy.device import Device
+from miopy.layouts import is_channels_last
 from miopy.plan import Launch, Plan, RunTime, renamed
-from miopy.problem import ConvProblem, extras_of
+from miopy.problem import INPUT_TERMS, ConvProblem, extras_of
 from miopy.solvers.common.cost import memory_seconds
 from miopy.solvers.common.epilogue import Epilogue
 from miopy.solvers.common.geometry import WIDE_ELEMENTS
-from miopy.solvers.common.grid import ceil_div, item_launch
+from miopy.solvers.common.grid import ceil_div, item_launch, widest
 
 BUFFER = "activated"
 # The template variable by which a launch is given the activation, and so tells that it applies it.
@@ -46,14 +47,24 @@ def ensured(plan: Plan, problem: ConvProblem, device: Device) -> Plan:
 
 def _launch(problem: ConvProblem, device: Device) -> Launch:
     name, width = problem.operands[0], device.vector_width if device.is_cpu else 16 // dtypes.size_of(problem.dtype)
-    elements = problem.elements_of(name)
+    elements, terms, is_last = (
+        problem.elements_of(name),
+        extras_of(problem).input_terms,
+        is_channels_last(problem.layout),
+    )
+    sizes = {"ELEMENTS": elements}
+    if terms:
+        images, channels = problem.shape_of("input_scale")
+        positions = elements // (problem.x_extents.outer * channels)
+        width = widest(width, channels if is_last else positions)
+        sizes |= {"CHANNELS": channels, "POSITIONS": positions, "ELEMENTS_WITH_THE_SAME_TERMS": elements // images}
     return item_launch(
         "activate",
-        (name, BUFFER),
+        (name, BUFFER, *INPUT_TERMS * bool(terms)),
         device,
         ceil_div(elements, width),
-        constants={"WIDTH": width},
-        sizes={"ELEMENTS": RunTime(elements)},
+        constants={"WIDTH": width, "INPUT_TERMS": bool(terms), "ACROSS_CHANNELS": is_last},
+        sizes={key: RunTime(size) for key, size in sizes.items()},
         context=context(problem),
         wide=device.is_cpu or elements >= WIDE_ELEMENTS,
         seconds=seconds(problem, device),

@@ -43,11 +43,14 @@ class Roles(NamedTuple):
 
 @functools.cache
 def roles_of(
-    warps: int, gathering_warps: int, resident: int, accumulators: int, tile_n: int, activates: bool = False
+    warps: int, gathering_warps: int, resident: int, accumulators: int, tile_n: int, activating: tuple[int, ...] = ()
 ) -> Roles | None:
-    """Where even shares of the registers would be tight, the loading warps give up some, in groups of four."""
-    wishes = (104, 88, 72) if gathering_warps else (56, 40) if activates else (40, 32)
-    needed, loading = accumulators + _OTHER_REGISTERS, 1 + gathering_warps + ACTIVATING_WARPS * activates
+    """Where even shares of the registers would be tight, the loading warps give up some, in groups of four.
+
+    `activating` is the registers that activating warps could do with, the most first, if there are such warps.
+    """
+    wishes = (104, 88, 72) if gathering_warps else activating or (40, 32)
+    needed, loading = accumulators + _OTHER_REGISTERS, 1 + gathering_warps + ACTIVATING_WARPS * bool(activating)
     even = tensor_cores.most_registers(32 * (warps + loading), resident)
     shared = Roles(warps, loading, resident, even, even, even) if even >= max(needed, wishes[-1]) else None
     if shared and (gathering_warps or even >= needed + _SPARE_REGISTERS):
@@ -94,7 +97,7 @@ def walkers_of(device: Device, roles: Roles, tiles: int, multiple: int = 1) -> i
 
 def plan(
     kernel: str,
-    operands: tuple[str, str],
+    operands: tuple[str, ...],
     dtype: str,
     device: Device,
     roles: Roles,

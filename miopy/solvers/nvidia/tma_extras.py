@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from miopy.solvers.nvidia.tma_pipeline import Pipeline
 
 # A warp's cycles for each element of a lane: of the activations that only compare and multiply, and of the others.
-_PLAIN_CYCLES, _CURVED_CYCLES = 8.0, 24.0
+_PLAIN_CYCLES, _CURVED_CYCLES = 8.0, 16.0
 _PLAIN = ("identity", "relu", "leaky_relu", "clip", "hswish")
 # A compute unit's cycles: for each 128 bytes that are rewritten; and for the moments of a result, and of a column
 # whenever they are written.
@@ -26,10 +26,21 @@ _REWRITING_CYCLES, _RESULT_CYCLES, _COLUMN_CYCLES = 1.0, 0.045, 8.0
 
 
 def activating(pipeline: "Pipeline") -> "Pipeline | None":
-    activation = extras_of(pipeline.problem).input_activation
-    if not activation or not input_activation.keeps_zeros(activation) or pipeline.problem.dtype == dtypes.FLOAT8:
+    problem, extras = pipeline.problem, extras_of(pipeline.problem)
+    if not extras.input_activation or problem.dtype == dtypes.FLOAT8:
         return None
-    return _with_roles(replace(pipeline, activates=True))
+    is_possible = (
+        _knows_channels(pipeline) if extras.input_terms else input_activation.keeps_zeros(extras.input_activation)
+    )
+    return _with_roles(replace(pipeline, activates=True)) if is_possible else None
+
+
+def _knows_channels(pipeline: "Pipeline") -> bool:
+    """Whether a box is lines of whole pieces of the input's own channels, all with the same terms."""
+    source, (images, channels) = pipeline.source, pipeline.problem.shape_of("input_scale")
+    is_in_lines = not (source.in_planes or source.gathering_warps) and source.window.channels == channels
+    is_one_image = images == 1 or (source.window.batch, pipeline.box.n) == (images, 1)
+    return is_in_lines and is_one_image and channels * dtypes.size_of(pipeline.problem.dtype) % 16 == 0
 
 
 def measuring(pipeline: "Pipeline") -> "Pipeline | None":
@@ -53,16 +64,21 @@ def _with_roles(pipeline: "Pipeline") -> "Pipeline | None":
     blocks = config.tile_m // (16 * config.warps_m)
     carried = pipeline.store.moments * (config.tile_n // 32 * 3 + 4 * blocks + 12)
     held = blocks * config.tile_n // 2 * (1 + pipeline.promotes) + carried
-    activates = pipeline.activates and not gathering
-    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, config.tile_n, activates)
+    wishes = (88, 72) if extras_of(pipeline.problem).input_terms else (56, 40)
+    activating = wishes if pipeline.activates and not gathering else ()
+    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, config.tile_n, activating)
     return roles and replace(pipeline, roles=roles)
 
 
 def constants(pipeline: "Pipeline") -> dict[str, int]:
     activators = 32 * specialised.ACTIVATING_WARPS * (pipeline.activates and not pipeline.source.gathering_warps)
-    most = 2 if pipeline.roles.loading_registers < 56 else 4
+    terms = pipeline.activates and extras_of(pipeline.problem).input_terms
+    most = 2 if pipeline.roles.loading_registers < (88 if terms else 56) else 4
     batch = balanced(ceil_div(pipeline.box_bytes, 16 * activators), most) if activators else 0
-    return {"ACTIVATORS": activators, "ACTIVATOR_BATCH": batch}
+    return {"ACTIVATORS": activators, "ACTIVATOR_BATCH": batch} | {
+        "INPUT_TERMS": bool(terms),
+        "TERMS_OF_IMAGES": terms == "image" and pipeline.problem.x_extents.outer > 1,
+    }
 
 
 def kernel_seconds(pipeline: "Pipeline", plain: float, boxes: float) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Plan
-from miopy.problem import ConvProblem, extras_of
+from miopy.problem import INPUT_TERMS, ConvProblem, extras_of
 from miopy.solvers.common import input_activation, moments, split_k
 from miopy.solvers.common.cost import least_bytes
 from miopy.solvers.common.direct_general import border_plan
@@ -252,7 +252,7 @@ class Pipeline:
         activation = input_activation.context(problem) if self.activates else {input_activation.VARIABLE: None}
         multiplying = specialised.plan(
             "gemm_tma",
-            (source.buffer, weights.buffer),
+            (source.buffer, weights.buffer, *INPUT_TERMS * constants["INPUT_TERMS"]),
             problem.dtype,
             self.device,
             self.roles,
