@@ -79,3 +79,11 @@ def _each_axis(argument: str, given: Any, rank: int) -> list[Any]:
     if len(values) not in (1, rank):
         raise BadParameterError(f"{argument} is {given!r}; it takes one value, or {rank}: one per spatial axis")
     return values * (rank // len(values))
+
+
+def named_padding(name: str, sizes: Shape, span: Shape, stride: Shape) -> Padding:
+    if choice("padding (if not numbers)", name, ("same", "valid")) == "valid":
+        return ((0, 0),) * len(sizes)
+    axes = zip(sizes, span, stride, strict=True)
+    totals = [max((size - 1) // step * step + cells - size, 0) for size, cells, step in axes]
+    return tuple((total // 2, total - total // 2) for total in totals)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, SerializerFunctionWrapHandler, model_serializer
 
-from miopy import arguments, dtypes, extras, layouts, problem_checks
+from miopy import accumulators, arguments, dtypes, extras, layouts, problem_checks
 from miopy.activation import activation_name
 from miopy.arguments import Padding, Shape
 from miopy.errors import BadParameterError
@@ -96,7 +96,7 @@ class ConvProblem(BaseModel):
         if isinstance(padding, str):
             sizes = layouts.extents_of(x_shape, layout).spatial
             taps = layouts.extents_of(w_shape, weight_layout).spatial
-            padding = _named_padding(padding, sizes, spans(taps, dilation), stride)
+            padding = arguments.named_padding(padding, sizes, spans(taps, dilation), stride)
         # A transposed convolution's output padding can reach past the padding, which then turns negative.
         least_after = -arguments.LARGEST_SIZE if direction == "backward_data" else 0
         padding = arguments.padding_pairs(padding, rank, least_after)
@@ -231,20 +231,12 @@ class ConvProblem(BaseModel):
 
     @property
     def accumulator(self) -> str:
-        usual = dtypes.accumulator_of(self.dtype, self.w_dtype)
-        return usual if usual in dtypes.FLOATS else self._integer_accumulator(usual)
+        return accumulators.accumulator(self)
 
     @property
     def activation_dtype(self) -> str:
         """The type that the activation works in: integer sums that are scaled or end as floats convert first."""
-        if self.accumulator in dtypes.FLOATS:
-            return self.accumulator
-        if self.out_dtype not in dtypes.FLOATS and self.scale:
-            return "float64" if dtypes.size_of(self.out_dtype) >= 4 else "float32"
-        if self.out_dtype not in dtypes.FLOATS:
-            is_wide = self.out_dtype in dtypes.BEYOND_INT32 or self.residual_dtype in dtypes.BEYOND_INT32
-            return "int64" if is_wide and self.accumulator == "int32" else self.accumulator
-        return "float64" if self.out_dtype == "float64" else "float32"
+        return accumulators.activation_dtype(self)
 
     @property
     def flops(self) -> int:
@@ -274,18 +266,6 @@ class ConvProblem(BaseModel):
         unusual = [(name, value) for name, value in self if value != usual.get(name, value)]
         words += [name if value is True else f"{name}={value}" for name, value in unusual]
         return " ".join(words + self._extras.words)
-
-    def _integer_accumulator(self, usual: str) -> str:
-        """32 bits where they suffice or the result has no more, and no sign where the sums need its bit."""
-        pair = (self.dtype, self.w_dtype)
-        product = math.prod(map(dtypes.largest_magnitude, pair))
-        if usual == "int32":
-            # Dot-product instructions add bytes in 32 bits, which hold 33,000 products of any size.
-            if self.out_dtype == "int32" or max(map(dtypes.size_of, pair)) == 1:
-                return "int32"
-            largest = product * math.prod(self.w_shape) // self.w_extents.outer
-            return "int32" if largest < 2**31 and self.out_dtype not in dtypes.BEYOND_INT32 else "int64"
-        return "uint64" if product >= 2**63 and self.out_dtype != "int64" and {*pair} <= {*dtypes.UNSIGNED} else "int64"
 
     def _padded_sizes(self) -> Shape:
         return tuple(size + sum(pair) for size, pair in zip(self.x_extents.spatial, self.padding, strict=True))
@@ -317,11 +297,3 @@ def spatial_rank(w_shape: Shape) -> int:
 def spans(taps: Shape, dilation: Shape) -> Shape:
     """How many input cells a filter covers on each axis."""
     return tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
-
-
-def _named_padding(name: str, sizes: Shape, span: Shape, stride: Shape) -> Padding:
-    if arguments.choice("padding (if not numbers)", name, ("same", "valid")) == "valid":
-        return ((0, 0),) * len(sizes)
-    axes = zip(sizes, span, stride, strict=True)
-    totals = [max((size - 1) // step * step + cells - size, 0) for size, cells, step in axes]
-    return tuple((total // 2, total - total // 2) for total in totals)

@@ -4,19 +4,20 @@ import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from miopy.activation import Activation
+from miopy.activation import Activation, as_activation
 from miopy.api.handle import resolved
 from miopy.api.running import OPERANDS, prepared
 from miopy.api.weights import Weights
 from miopy.dispatch.arrays.backend import ArrayBackend
-from miopy.dispatch.prepared import CallKey, PreparedCall
+from miopy.dispatch.prepared import CallKey, PreparedCall, Spec
 from miopy.errors import BadParameterError
 from miopy.extras import Extras
+from miopy.problem import INPUT_TERMS
 from miopy.runtime import environment
 from miopy.torch import compat, host, moments, observing, straight_line
 from miopy.torch.geometry import Geometry, as_laid_out, as_result, in_memory_order
@@ -60,6 +61,8 @@ class Convolving:
             arrays["moments"], device = tensors["moments"], arrays[OPERANDS[self.kind][0]].device
             is_in_place = device.type == "cuda" or backend.engine.device.is_cpu
             moments.check(arrays["moments"], call.problem.shape_of("moments"), device, is_in_place)
+        if any(name in tensors and tensors[name].shape != call.problem.shape_of(name) for name in INPUT_TERMS):
+            raise BadParameterError(f"the input's scale and shift must be {call.problem.shape_of('input_scale')}")
         event = f"miopy::convolution_{self.kind}"
         with compat.profiler_event(event, [*tensors.values()]) if compat.is_profiling() else contextlib.nullcontext():
             result = as_result(backend.run(call, arrays, None, None), last)
@@ -106,9 +109,14 @@ class Convolving:
             raise BadParameterError(f"the addend is {specs['addend']}; it must be like the residual")
         bias_dtype = NARROW_BIASES.get(specs["bias"][1]) if "bias" in specs and dtype.is_floating_point else None
         extras = Extras(bias_dtype, self.input_activation, "addend" in specs, self.factor, reorders)
-        if "moments" not in specs:
-            return extras
-        return extras._replace(moments="batch" if specs["moments"][0][0] == 1 else "image")
+        if "input_scale" in specs:
+            activation = as_activation(self.input_activation)
+            extras = extras._replace(input_activation=activation, input_terms=_scope(specs["input_scale"]))
+        return extras._replace(moments=_scope(specs["moments"])) if "moments" in specs else extras
+
+
+def _scope(spec: Spec) -> Literal["image", "batch"]:
+    return "batch" if spec[0][0] == 1 else "image"
 
 
 @dataclass(frozen=True)

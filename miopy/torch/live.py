@@ -12,6 +12,7 @@ from torch import Tensor
 from miopy.api.handle import resolved
 from miopy.api.running import OPERANDS
 from miopy.dispatch.arrays.torch_cpu import refuse_if_freed
+from miopy.problem import INPUT_TERMS
 from miopy.solvers.common.epilogue import PARAMETERS
 from miopy.torch import channel_terms
 from miopy.torch.binding import NARROW_BIASES, Adapter, Binding, Convolving, adapter
@@ -124,6 +125,8 @@ def sources(
             found[PARAMETERS] = _source(place, lambda slopes: slopes.to(wide_type(dtype)).expand(channels).contiguous())
         elif name == "moments" or (name == "w" and tensor.dtype == dtype and convolving.reorders(tensor)):
             found[name] = place
+        elif name in INPUT_TERMS:
+            found[name] = _source(place, adapter(tensor, torch.float32, False))
         elif name not in channel_terms.ROLES:
             found[name] = _source(place, adapter(tensor, dtype, convolving.geometry.channels_last))
     return found

@@ -35,6 +35,25 @@ def test_the_reference_follows_the_formula():
     np.testing.assert_allclose(reference_at(problem, tensors, np.arange(3)), [2, 3, 0])
 
 
+@pytest.mark.parametrize("direction", ["forward", "backward_data"])
+def test_the_sampled_reference_takes_each_groups_terms(direction):
+    extras = ALL._replace(input_terms="image")
+    problem = layer((2, 6, 5), (4, 3, 3), extras=extras, groups=2, direction=direction)
+    tensors = random_tensors(problem)
+    whole = reference.convolve(problem, tensors).ravel()
+    np.testing.assert_allclose(reference_at(problem, tensors, np.arange(whole.size)), whole, atol=1e-12)
+
+
+def test_a_trial_notices_wrong_moments():
+    problem = layer(extras=Extras(moments="image"))
+    data = TrialData(problem)
+    result = reference.convolve(problem, data.tensors).astype(data.result_dtype)
+    count, mean, variance = np.moveaxis(reference.moments(problem, result), -1, 0)
+    moments = np.stack([mean, 0 * mean, variance * count, count], -1)[:, None]
+    assert data.moments_fault(result, moments) is None
+    assert all(data.moments_fault(result, moments + 0.1 * change) for change in np.eye(4))
+
+
 def test_a_trial_notices_each_extra_that_is_left_out():
     problem = layer()
     data = TrialData(problem)
@@ -49,7 +68,8 @@ def test_a_trial_notices_each_extra_that_is_left_out():
 
 @pytest.mark.parametrize("direction", ["forward", "backward_data"])
 def test_the_solvers_of_this_device(handle, direction):
-    problem = layer(channels_last=direction == "forward", direction=direction)
+    extras = ALL._replace(moments="image", input_terms="batch" if direction == "forward" else "image")
+    problem = layer(channels_last=direction == "forward", extras=extras, direction=direction)
     for solver in registry.applicable(problem, handle.device)[:2]:
         check_solver(handle, problem, solver)
 

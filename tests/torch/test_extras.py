@@ -89,3 +89,17 @@ def test_moments_are_those_of_the_result(device, images):
         assert_close((pivot + gaps / count, squares / count - (gaps / count) ** 2), (mean, variance))
     with pytest.raises(miopy.BadParameterError, match="moments must be"):
         live.run(layer, given | {"moments": torch.empty(images, 1, 16, 8)[..., ::2]}, torch.bfloat16)
+
+
+@pytest.mark.parametrize("images", [2, 1], ids=["image", "batch"])
+def test_a_norms_terms_come_before_the_activation_and_the_padding(device, images):
+    given = tensors(device, torch.bfloat16, "x", "w")
+    given |= {"input_scale": torch.randn(images, 16), "input_shift": torch.randn(images, 16)}
+    layer = convolving(given["x"], input_activation=miopy.Activation("swish"))
+    first, bound = live.run(layer, given, torch.bfloat16)
+    x, w, scale, shift = (each.double() for each in given.values())
+    expected = F.conv2d(F.silu(x * scale[..., None, None] + shift[..., None, None]), w, padding=1)
+    for result in (first, bound(*given.values())):
+        assert_close(result.double(), expected, 1e-2)
+    with pytest.raises(miopy.BadParameterError, match="scale and shift"):
+        live.run(layer, given | {"input_shift": given["input_shift"][:, :8]}, torch.bfloat16)

@@ -15,7 +15,8 @@ from miopy.solvers.common.grid import ceil_div, round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
 from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_extras, tma_operands
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
-from miopy.solvers.nvidia.tma_pipeline import Pipeline, Rings, box_of, pipeline_of
+from miopy.solvers.nvidia.tma_pipeline import Pipeline, Rings, pipeline_of
+from miopy.solvers.nvidia.tma_tiles import box_of
 from miopy.solvers.space import Config, Space, covering
 
 _TILES_M = (64, 128, 192, 256, 384, 512)
