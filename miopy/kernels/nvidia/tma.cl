@@ -43,10 +43,11 @@ INLINE void draft_map(local uint *draft, Tensor tensor) {
         if (line_bytes == {{ bytes }}) {{ replace("swizzle_mode", 32, mode) }} :: "r"(map) : "memory");
 {% endfor %}
         // Plain bits, or float32 that is rounded to tf32 on its way; not interleaved; and zeros outside.
-{% for field, value in (("elemtype", {1: 0, 2: 1, 4: 11}[ELEMENT_BYTES]), ("interleave_layout", 0), ("fill_mode", 0)) %}
+        if (ELEMENT_BYTES == 4 && !tensor.is_exact) {{ replace("elemtype", 32, 11) }} :: "r"(map) : "memory");
+        else {{ replace("elemtype", 32, {1: 0, 2: 1, 4: 7}[ELEMENT_BYTES]) }} :: "r"(map) : "memory");
+{% for field, value in (("interleave_layout", 0), ("fill_mode", 0)) %}
         {{ replace(field, 32, value) }} :: "r"(map) : "memory");
 {% endfor %}
-        if (ELEMENT_BYTES == 4 && tensor.is_exact) {{ replace("elemtype", 32, 2) }} :: "r"(map) : "memory");
     }
     asm volatile("bar.warp.sync -1;" ::: "memory");
 }

@@ -27,7 +27,7 @@ _REWRITING_CYCLES, _RESULT_CYCLES, _COLUMN_CYCLES = 1.0, 0.045, 8.0
 
 def activating(pipeline: "Pipeline") -> "Pipeline | None":
     problem, extras = pipeline.problem, extras_of(pipeline.problem)
-    if not extras.input_activation or problem.dtype == dtypes.FLOAT8:
+    if not extras.input_activation or problem.dtype not in dtypes.HALVES:
         return None
     is_possible = (
         _knows_channels(pipeline) if extras.input_terms else input_activation.keeps_zeros(extras.input_activation)
