@@ -10,6 +10,8 @@ from miopy.solvers.common.grid import item_launch
 
 # The vectors of lines that a CPU's work-item sums side by side.
 _VECTORS = 256
+# Up to so many channels make one vector.
+_PIXEL_LANES = 4
 
 
 def general_launch(stage: Stage, buffers: tuple[str, ...], device: Device) -> Launch:
@@ -34,7 +36,8 @@ def running_sum_launch(stage: Stage, buffers: tuple[str, ...], device: Device) -
     (reach,) = stage.passes[0].reaches
     outer, inner = math.prod(stage.shape[: reach.axis]), math.prod(stage.shape[reach.axis + 1 :])
     width = native_width(device, stage.accumulator)
-    width, vectors = (width, _VECTORS) if device.is_cpu and inner >= width else (1, 1)
+    by_pixel = device.is_cpu and 1 < inner <= _PIXEL_LANES
+    width, vectors = (_PIXEL_LANES, 1) if by_pixel else (width, _VECTORS) if device.is_cpu and inner >= width else (1, 1)
     blocks = max(inner // (width * vectors), 1)
     sizes = {"OUTER": outer, "INNER": inner, "BLOCKS": blocks} | axis_sizes("L", stage.shape[reach.axis], reach)
     return item_launch(
@@ -44,7 +47,7 @@ def running_sum_launch(stage: Stage, buffers: tuple[str, ...], device: Device) -
         outer * blocks,
         constants={"WIDTH": width, "VECTORS": vectors, "AHEAD": 4 if device.is_cpu else 32},
         sizes=at_run_time(sizes),
-        context=stage.context(device),
+        context=stage.context(device) | {"by_pixel": by_pixel},
         wide=stage.is_wide(device),
         seconds=math.inf,
     )
