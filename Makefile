@@ -34,7 +34,7 @@ arm:
 
 TESTS ?= -n auto
 lowest: setup
-	VENV=$(VENV) EXTRAS="onnx ray" .ci/lowest $(TESTS)
+	VENV=$(VENV) EXTRAS="onnx ray torch" .ci/lowest $(TESTS)
 
 # Where no OpenCL driver can build a kernel, this adds Intel's CPU runtime.
 setup: $(VENV)/installed
