@@ -67,3 +67,4 @@ def test_each_kernel_stays_in_bounds(target, mode):
     assert_as_scipy(target, "correlate", x, np.random.default_rng(0).random((4, 11)) / 22, **keywords)
     assert_as_scipy(target, "gaussian_filter", x.astype(np.float32), 1, **keywords)
     assert_as_scipy(target, "uniform_filter", x, 17, **keywords)
+    assert_as_scipy(target, "uniform_filter", X[:2, :, :2].copy(), 17, origin=8, axes=1, mode=mode)
