@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import miopy
+import miopy.ndimage
 from miopy.api.operands import as_array
 from tests.helpers.support import assert_within_bound, call, make_problem, python, random_tensors
 
@@ -54,6 +55,62 @@ def test_jax_arrays_come_back_as_their_own_kind(handle):
         call(PROBLEM, given, handle, out=result)
     with pytest.raises(miopy.BadParameterError, match="outside jit"):
         jax.jit(lambda x: call(PROBLEM, given | {"x": x}, handle))(given["x"])
+
+
+@pytest.fixture
+def jax():
+    module = pytest.importorskip("jax")
+    if module.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+    return module
+
+
+@pytest.mark.parametrize("how", ["function", "scratch", "layer", "filter"])
+def test_jax_keeps_its_streams_order_and_the_host_does_not_wait(handle, jax, how):
+    w = np.ones((1, 1, 3, 3), np.float32)
+    settings = {"padding": 1, "padding_mode": "reflect", "handle": handle}
+    on_device, layer = jax.numpy.asarray(w), miopy.Convolution(w, **settings)
+    run = {
+        "function": lambda x: miopy.convolution_forward(x, w, **settings),
+        "scratch": lambda x: miopy.convolution_forward(x, on_device, solver="Im2ColGemm", **settings),
+        "layer": layer,
+        "filter": lambda x: miopy.ndimage.correlate(x, w, handle=handle),
+    }[how]
+    # One kernel that takes tens of milliseconds, and gives its input back.
+    identity = jax.numpy.eye(2**14, dtype="float32")
+    slowly = jax.jit(
+        lambda x, identity: jax.numpy.matmul(x.reshape(-1, 2**14), identity, precision="highest").reshape(x.shape)
+    )
+    ones = jax.numpy.ones((1, 1, 2**12, 2**14), "float32")
+    for attempt in (1, 2, 3):  # The first compiles.
+        produced = slowly(ones * attempt, identity)
+        result = run(produced)
+        was_pending = not produced.is_ready()
+        del produced  # Its memory, and the scratch, may be handed out again at once.
+        clutter = [ones * -1 for _ in range(3)]
+        consumed = slowly(result, identity)
+        assert (np.asarray(result) == 9 * attempt).all() and (consumed == 9 * attempt).all()
+        assert all((each == -1).all() for each in clutter)
+    assert was_pending
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float64", "int8"])
+def test_jax_on_a_gpu_takes_every_type(handle, jax, dtype):
+    problem = make_problem((2, 16, 9, 10), (16, 16, 3, 3), True, bias=True, dtype=dtype)
+    tensors = random_tensors(problem)
+    with jax.enable_x64(True):
+        given = {name: jax.numpy.asarray(array) for name, array in tensors.items()}
+    assert_within_bound(problem, tensors, np.asarray(call(problem, given | {"w": tensors["w"]}, handle)))
+    assert miopy.convolution_forward(given["x"][:0], given["w"], layout="NHWC", handle=handle).shape == (0, 7, 8, 16)
+
+
+def test_jax_beside_cupy(handle, jax, cupy):
+    tensors = random_tensors(PROBLEM)
+    given = {name: cupy.asfortranarray(cupy.asarray(array)) for name, array in tensors.items()}
+    result = call(PROBLEM, given | {"x": jax.numpy.asarray(tensors["x"])}, handle)
+    assert_within_bound(PROBLEM, tensors, np.asarray(result))
+    given |= {"w": jax.numpy.asarray(tensors["w"])}
+    assert_within_bound(PROBLEM, tensors, call(PROBLEM, given, handle).get())
 
 
 def test_cupy_views_out_and_dlpack(handle, cupy):

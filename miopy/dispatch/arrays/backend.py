@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +10,23 @@ from miopy.arguments import Shape
 from miopy.dispatch.engine import Engine
 from miopy.dispatch.prepared import PreparedCall
 from miopy.errors import BadParameterError, DeviceError
+from miopy.runtime.executable import Executable
 from miopy.runtime.interface import Buffer, Stream
 from miopy.solvers.common.copying import StridedView, copy_launch
 
 # An array of NumPy, pyopencl, PyTorch, CuPy or JAX.
 Array = Any
 Arrays = dict[str, Array]
+
+
+class Memory(NamedTuple):
+    """An array of CuPy's or JAX's as the CUDA launcher's buffer."""
+
+    owner: Array
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 class ArrayBackend(ABC):
@@ -46,10 +57,13 @@ class ArrayBackend(ABC):
 
     def copy(self, shape: Shape, source: Buffer, reading: StridedView, target: Buffer, writing: StridedView) -> None:
         """Queues a converting copy between views of the buffers "source" and "target"."""
-        key: Hashable = (shape, reading, writing)
-        executable = self.engine.utility(key, lambda: copy_launch(shape, reading, writing, self.engine.device))
+        executable = self.copier(shape, reading, writing)
         with self.stream.lock:
             executable.run(self.stream, {"source": source, "target": target})
+
+    def copier(self, shape: Shape, reading: StridedView, writing: StridedView) -> Executable:
+        key: Hashable = (shape, reading, writing)
+        return self.engine.utility(key, lambda: copy_launch(shape, reading, writing, self.engine.device))
 
 
 class OverlapError(BadParameterError):

@@ -1,25 +1,29 @@
 """CuPy's arrays: the work joins the current stream, with no copy. Imported only once one is seen."""
 
-from typing import Any
+from collections.abc import Callable
 
 import cupy
 import numpy as np
 
-from miopy.arguments import Shape
+from miopy import dtypes
+from miopy.dispatch.arrays import host, kinds
 from miopy.dispatch.arrays.backend import (
     Array,
+    ArrayBackend,
     Arrays,
+    Memory,
     byte_range,
     kind_error,
     overlap_error,
     ranges_meet,
     refuse_repeats,
 )
-from miopy.dispatch.arrays.cuda import CudaBackend, Memory
+from miopy.dispatch.engine import Engine
 from miopy.dispatch.prepared import PreparedCall
 from miopy.errors import BadParameterError, DeviceError
-from miopy.runtime.cuda import Allocator
-from miopy.runtime.interface import Workspace
+from miopy.runtime.cuda import Allocator, CudaRuntime, CudaStream
+from miopy.runtime.interface import Buffers, Workspace
+from miopy.solvers.common.copying import StridedView
 
 # Kernels read vectors of up to this many bytes.
 _ALIGNMENT = 16
@@ -36,12 +40,17 @@ def allocator(index: int) -> Allocator:
     def allocate(nbytes: int) -> Memory:
         with cupy.cuda.Device(index):
             pointer = cupy.cuda.alloc(nbytes)
-        return Memory(pointer, pointer.ptr, (1,))
+        return Memory(pointer, pointer.ptr)
 
     return allocate
 
 
-class Backend(CudaBackend):
+class Backend(ArrayBackend):
+    def __init__(self, engine: Engine, index: int, stream: int, fetch: Callable[[Array], np.ndarray]) -> None:
+        """`fetch` brings an array of any other kind to the host."""
+        assert isinstance(engine.runtime, CudaRuntime)
+        self.engine, self.stream, self._index, self._fetch = engine, CudaStream(engine.runtime, stream), index, fetch
+
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream(self._index)
         return bool(stream.ptr and stream.is_capturing())
@@ -58,7 +67,7 @@ class Backend(CudaBackend):
             result = out if out is not None and _is_dense(out) else cupy.empty(call.shape, call.dtype)
             if call.size:
                 buffers = self._inputs(call, arrays)
-                buffers[call.result] = self._memory(result)
+                buffers[call.result] = _memory(result)
                 with self.stream.lock:
                     call.executable.run(self.stream, buffers, scratch)
                 if self.is_capturing():
@@ -72,12 +81,26 @@ class Backend(CudaBackend):
         self.refuse_if_capturing()
         return np.asarray(array.get())
 
-    def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    def cast(self, array: Array, dtype: str) -> Array:
         with cupy.cuda.Device(self._index):
-            return cupy.empty(shape, dtype)
+            result = cupy.empty(shape := array.shape, dtypes.NUMPY[dtype])
+        if array.size:
+            reading = StridedView("source", dtypes.dtype_name("array", array.dtype), array.strides)
+            self.copy(shape, _memory(array), reading, _memory(result), StridedView.dense("target", dtype, shape))
+        return result
 
-    def _memory(self, array: Array) -> Memory:
-        return Memory(array, array.data.ptr, array.strides)
+    def _inputs(self, call: PreparedCall, arrays: Arrays) -> Buffers:
+        buffers = call.resident.copy()
+        for name, array in arrays.items():
+            dtype = call.accumulator if name in ("scale", "bias") else None
+            if not kinds.is_on_cuda(array):
+                self.refuse_if_capturing()
+                buffers[name] = self.stream.upload(host.dense(self._fetch(array), dtype))
+                continue
+            array = self._dense(name, array)
+            is_right = dtype is None or array.dtype == dtypes.NUMPY[dtype]
+            buffers[name] = _memory(array if is_right else self.cast(array, str(dtype)))
+        return buffers
 
     def _dense(self, name: str, array: Array) -> Array:
         if not isinstance(array, cupy.ndarray):
@@ -105,12 +128,16 @@ class Backend(CudaBackend):
         for name, array in (*arrays.items(), ("out", out)):
             if self._overlap(workspace, array):
                 raise overlap_error("workspace", name)
-        return Workspace(self._memory(workspace), workspace.nbytes, self.stream.carve)
+        return Workspace(_memory(workspace), workspace.nbytes, self.stream.carve)
 
     def _overlap(self, first: Array, second: Array) -> bool:
         return self._is_here(second) and ranges_meet(
             *(byte_range(each.shape, each.strides, each.data.ptr, each.itemsize) for each in (first, second))
         )
+
+
+def _memory(array: Array) -> Memory:
+    return Memory(array, array.data.ptr)
 
 
 def _is_dense(array: Array) -> bool:

@@ -110,7 +110,7 @@ def cuda_module(library: str) -> ModuleType:
 
 
 def place_of(array: Array) -> tuple[str, int | None, int]:
-    """The library of a CuPy or JAX array, its CUDA device if it is on one, and the stream that work on it joins."""
+    """The library of a CuPy or JAX array, its CUDA device if it is on one, and its stream. XLA lends JAX's later."""
     if library_of(array) == "cupy":
         index = array.data.device_id
         return "cupy", index, sys.modules["cupy"].cuda.get_current_stream(index).ptr
