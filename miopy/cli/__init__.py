@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 import warnings
+from pathlib import Path
 
 from miopy.cli.commands import app
 from miopy.cli.output import errors
@@ -19,6 +20,8 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF
 def main() -> None:
     # Where in miopy a warning arose means nothing to whoever typed a command.
     warnings.formatwarning = lambda message, *where: f"miopy: warning: {message}\n"
+    if sys.stdin is None:  # A closed one reads as empty, which each command explains.
+        sys.stdin = Path(os.devnull).open()  # noqa: SIM115
     try:
         _run(_without_log_prefix(sys.argv[1:]))
     except MiopyError as error:

@@ -239,6 +239,12 @@ def test_compile_fails_and_says_why_if_it_readies_nothing(db, found, home, tmp_p
         assert reason in db("compile", status=1)
 
 
+@pytest.mark.parametrize("words", [("db", "import"), ("find",)])
+def test_a_closed_stdin_is_one_line(miopy_command, monkeypatch, words):
+    monkeypatch.setattr("sys.stdin", None)
+    assert miopy_command(*words, "-", status=2).count("\n") == 1
+
+
 def test_importing_an_empty_export_fails(db, tmp_path):
     db("export", tmp_path / "empty.json")
     assert "there are no records in" in db("import", tmp_path / "empty.json", status=1)

@@ -36,8 +36,9 @@ def running_sum_launch(stage: Stage, buffers: tuple[str, ...], device: Device) -
     (reach,) = stage.passes[0].reaches
     outer, inner = math.prod(stage.shape[: reach.axis]), math.prod(stage.shape[reach.axis + 1 :])
     width = native_width(device, stage.accumulator)
-    by_pixel = device.is_cpu and 1 < inner <= _PIXEL_LANES
-    width, vectors = (_PIXEL_LANES, 1) if by_pixel else (width, _VECTORS) if device.is_cpu and inner >= width else (1, 1)
+    width, vectors = (width, _VECTORS) if device.is_cpu and inner >= width else (1, 1)
+    if by_pixel := device.is_cpu and 1 < inner <= _PIXEL_LANES:
+        width, vectors = _PIXEL_LANES, 1
     blocks = max(inner // (width * vectors), 1)
     sizes = {"OUTER": outer, "INNER": inner, "BLOCKS": blocks} | axis_sizes("L", stage.shape[reach.axis], reach)
     return item_launch(
