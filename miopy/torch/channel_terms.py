@@ -16,8 +16,8 @@ from miopy.plan import Launch, PerPhase, RunTime
 from miopy.solvers.common.grid import ceil_div, round_up
 
 ROLES = ("bias", "mean", "variance", "gain", "shift")
-# As many as keep the kernel's arguments within the 1 KiB that OpenCL promises.
-MOST_LAYERS = 16
+# As many as keep the kernel's arguments within the 4 KiB that CUDA takes.
+MOST_LAYERS = 64
 _KINDS = {None: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 _GROUP_SIZE = 128
 # In floats. Each vector starts where any kernel may read it with wide loads.
@@ -58,12 +58,12 @@ def places_of(layers: Sequence[Terms]) -> list[int]:
     return [0, *itertools.accumulate(round_up(each.channels, _ALIGNMENT) for each in layers for _ in range(2))]
 
 
-def launch_of(layers: Sequence[Terms]) -> Launch:
+def launch_of(layers: Sequence[Terms], most: int = MOST_LAYERS) -> Launch:
     def table(values: Sequence[int]) -> PerPhase:
-        return PerPhase((*values, *[0] * (MOST_LAYERS - len(values))), run_time=True)
+        return PerPhase((*values, *[0] * (most - len(values))), run_time=True)
 
     present = {f"{role}{place}" for place, each in enumerate(layers) for role in each.roles}
-    names = (f"{role}{place}" for place in range(MOST_LAYERS) for role in ROLES)
+    names = (f"{role}{place}" for place in range(most) for role in ROLES)
     blocks, places = ceil_div(max(each.channels for each in layers), _GROUP_SIZE), places_of(layers)
     kinds = [sum(_KINDS[dtype] << 2 * role for role, dtype in enumerate(each.dtypes)) for each in layers]
     return Launch(
@@ -71,14 +71,13 @@ def launch_of(layers: Sequence[Terms]) -> Launch:
         ("terms", *(name if name in present else "terms" for name in names)),
         len(layers) * blocks,
         _GROUP_SIZE,
-        constants={"LAYERS": MOST_LAYERS},
+        constants={"LAYERS": most, "ALIGNMENT": _ALIGNMENT},
         sizes={
             "BLOCKS": RunTime(blocks),
             "CHANNELS": table([each.channels for each in layers]),
             "KINDS": table(kinds),
             "EPS_BITS": table([struct.unpack("i", struct.pack("f", each.eps))[0] for each in layers]),
-            "SCALE_AT": table(places[:-1:2]),
-            "SHIFT_AT": table(places[1::2]),
+            "START": table(places[:-1:2]),
         },
         context={"roles": ROLES},
         wide=False,

@@ -4,7 +4,7 @@
 #define FLOAT32 1
 #define FLOAT16 2
 
-// KINDS has two bits for each of a layer's tensors. The fourth kind is bfloat16.
+// `kinds` has two bits for each of a layer's tensors. The fourth kind is bfloat16.
 INLINE float term(global const uchar *tensor, int kinds, int role, int channel, float otherwise) {
     const int kind = kinds >> 2 * role & 3;
     if (kind == ABSENT) return otherwise;
@@ -23,21 +23,23 @@ KERNEL void channel_terms(
     Sizes sizes) {
     uindex_t group = get_group_id(0);
     const int channel = peel(&group, BLOCKS) * GROUP_SIZE + get_local_id(0);
-    sizes.phase = group;
-    if (channel >= CHANNELS) return;
-{% for role in roles %}
-    global const uchar *{{ role }} = {{ role }}0;
-{% endfor %}
-{% for layer in range(1, LAYERS) %}
-    if (group == {{ layer }}) {
-{% for role in roles %}
-        {{ role }} = {{ role }}{{ layer }};
+    // Arguments are picked by constant indices, or a GPU would first copy them all to each work-item's own memory.
+    global const uchar {{ listed("*#", roles) }};
+    int channels, kinds, eps_bits, start;
+    switch (group) {
+{% for layer in range(LAYERS) %}
+    {{ "default" if loop.last else "case %d" % layer }}:
+        {% for role in roles %}{{ role }} = {{ role }}{{ layer }}{{ ";" if loop.last else ", " }}{% endfor +%}
+        channels = sizes.channels[{{ layer }}], kinds = sizes.kinds[{{ layer }}];
+        eps_bits = sizes.eps_bits[{{ layer }}], start = sizes.start[{{ layer }}];
+        break;
 {% endfor %}
     }
-{% endfor %}
-    const float offset = term(bias, KINDS, 0, channel, 0) - term(mean, KINDS, 1, channel, 0);
-    const float spread = sqrt(term(variance, KINDS, 2, channel, 1) + as_float(EPS_BITS));
-    const float scale = term(gain, KINDS, 3, channel, 1) / spread;
-    terms[SCALE_AT + channel] = scale;
-    terms[SHIFT_AT + channel] = offset * scale + term(shift, KINDS, 4, channel, 0);
+    if (channel >= channels) return;
+    const float offset = term(bias, kinds, 0, channel, 0) - term(mean, kinds, 1, channel, 0);
+    const float spread = sqrt(term(variance, kinds, 2, channel, 1) + as_float(eps_bits));
+    const float scale = term(gain, kinds, 3, channel, 1) / spread;
+    const float shifted = offset * scale + term(shift, kinds, 4, channel, 0);
+    terms[start + channel] = scale;
+    terms[start + CEIL_DIV(channels, ALIGNMENT) * ALIGNMENT + channel] = shifted;
 }
