@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from miopy import arguments
 from miopy.dispatch.prepared import remember
 from miopy.errors import BadParameterError
-from miopy.torch import settings, stock
+from miopy.torch import casting, settings, stock
 from miopy.torch.geometry import Geometry, checked_geometry, is_channels_last, per_axis
 from miopy.torch.gradients import Direction
 from miopy.torch.sites import Shortcut, Site
@@ -20,7 +20,6 @@ from miopy.torch.straight_line import Recorder, StraightLine, Value
 Steps = int | Sequence[int]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_CASTS = dict(zip(FLOATS, (Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double), strict=True))
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -89,10 +88,16 @@ class _Function(Site):
         result, direction, operands = _convolve(x, w, bias, *self._options)
         if direction is None or not settings.is_unobserved(tensors) or not result.is_floating_point():
             return result, None
-        shortcut = direction.shortcut_for(*operands)
-        if shortcut is None or all(map(operator.is_, operands, tensors)):
+        casts = [
+            None if each is given else casting.BY_PYTORCH[each.dtype]
+            for each, given in zip(operands, tensors, strict=True)
+        ]
+        if casts[1] and type(w) is torch.nn.Parameter:
+            shortcut, casts[1] = direction.shortcut_casting(w, *operands), None
+        else:
+            shortcut = direction.shortcut_for(*operands)
+        if shortcut is None or not any(casts):
             return result, shortcut
-        casts = [None if each is given else _CASTS[each.dtype] for each, given in zip(operands, tensors, strict=True)]
 
         def body(record: Recorder, *values: Value) -> Any:
             pairs = zip(casts, values, strict=True)

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from miopy.torch import compat, operators, settings
-from miopy.torch.geometry import Geometry
+from miopy.torch import casting, compat, operators, settings
+from miopy.torch.binding import adapter
+from miopy.torch.geometry import Geometry, as_laid_out
 from miopy.torch.sites import Shortcut, Site, Wrapped
 from miopy.torch.straight_line import Recorder, StraightLine, Value
 
 # What makes the gradient of each tensor argument, if it is wanted.
 Makers = tuple[Callable[[], Tensor], ...]
+# Those of the weights and the bias, where they are not the operands'. Autograd casts a gradient that has another.
+Types = tuple[torch.dtype | None, torch.dtype | None]
 
 
 class Direction:
@@ -54,10 +57,31 @@ class Direction:
         """After a call on these."""
         if not settings.wants_gradient(tensors):
             return self.kernel.shortcut_for(*tensors)
-        with torch.no_grad():  # As it is inside a Function.
-            launch = self.kernel.shortcut_for(*tensors)
-        gradients = self._gradients_of(tensors)
+        launch, gradients = self._inside_function(tensors), self._gradients_of(tensors)
         return launch and Wrapped(launch, lambda launch: partial(_apply_directly, (launch, gradients)))
+
+    def shortcut_casting(self, wide: Tensor, *tensors: Tensor) -> Shortcut | None:
+        """The same for a shortcut that takes `wide` weights. Their cast needs no node of its own in autograd."""
+        wants_gradient = settings.wants_gradient(tensors)
+        launch = self._inside_function(tensors) if wants_gradient else self.kernel.shortcut_for(*tensors)
+        if launch is None:
+            return None
+        narrow = casting.shortcut(wide, tensors[1].dtype)
+
+        def body(record: Recorder, x: Value, w: Value, *bias: Value) -> Any:
+            result = record(launch, x, w := record(narrow, w), *bias)
+            return (result, w) if wants_gradient else result
+
+        if not wants_gradient:
+            return StraightLine(body)
+        if wide.requires_grad:
+            casting.shortcut(tensors[1], wide.dtype)  # So that a later call has nothing to compile.
+        gradients = self._gradients_of(tensors, wide.dtype)
+        return Wrapped(StraightLine(body), lambda launch: partial(_apply_casting, (launch, gradients)))
+
+    def _inside_function(self, tensors: Sequence[Tensor]) -> Shortcut | None:
+        with torch.no_grad():
+            return self.kernel.shortcut_for(*tensors)
 
     @property
     def kernel(self) -> operators.Kernel:
@@ -69,15 +93,15 @@ class Direction:
         rest = [bias] * (self.kind != "backward_weights") + [[*self.target]] * (self.kind != "forward")
         return operators.OPERATORS[self.kind](first, second, *rest, *self.geometry)
 
-    def gradients(self, wanted: tuple[bool, ...], bias_type: torch.dtype | None = None) -> "_Gradients":
-        if (key := (wanted, bias_type)) not in self._gradients:
+    def gradients(self, wanted: tuple[bool, ...], types: Types = (None, None)) -> "_Gradients":
+        if (key := (wanted, types)) not in self._gradients:
             self._gradients[key] = _Gradients(self.kind, self.geometry, self.math, *key)
         return self._gradients[key]
 
-    def _gradients_of(self, tensors: Sequence[Tensor]) -> "_Gradients":
+    def _gradients_of(self, tensors: Sequence[Tensor], w_type: torch.dtype | None = None) -> "_Gradients":
         # Under autocast the bias is wider than the rest. A GPU then sums straight into its type, which spares a cast.
         bias_type = tensors[2].dtype if len(tensors) > 2 and tensors[2].is_cuda else None
-        return self.gradients(tuple([each.requires_grad for each in tensors]), bias_type)
+        return self.gradients(tuple([each.requires_grad for each in tensors]), (w_type, bias_type))
 
 
 def _bias_gradient(dy: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -125,42 +149,51 @@ def _made(makers: Makers, wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
 class _Gradients(Site):
     """All of one call's, behind one guard. It takes the result's gradient and the two operands."""
 
-    def __init__(
-        self, kind: str, geometry: Geometry, math: str | None, wanted: tuple[bool, ...], bias_type: torch.dtype | None
-    ) -> None:
+    def __init__(self, kind: str, geometry: Geometry, math: str | None, wanted: tuple[bool, ...], types: Types) -> None:
         super().__init__()
-        self._kind, self._geometry, self._math, self._wanted, self._bias_type = kind, geometry, math, wanted, bias_type
+        self._kind, self._geometry, self._math, self._wanted = kind, geometry, math, wanted
+        self._w_type, self._bias_type = types
 
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
-        (dy, x, w), geometry, math = tensors, self._geometry, self._math
-        makers = (*_MAKERS[self._kind](dy, x, w, geometry, math)[:2], lambda: _bias_gradient(dy, self._bias_type))
-        gradients = _made(makers, self._wanted)
-        if torch.is_grad_enabled() or not settings.is_unobserved(tensors):
+        (dy, x, w), geometry = tensors, self._geometry
+        may_shorten = not torch.is_grad_enabled() and settings.is_unobserved(tensors)
+        # Made dense once for both directions.
+        if adapt := adapter(dy, dy.dtype, geometry.channels_last) if may_shorten else None:
+            dy = adapt(dy)
+        of_x, of_w, *_ = _MAKERS[self._kind](dy, x, w, geometry, self._math)
+        gradients = _made((of_x, of_w, lambda: _bias_gradient(dy, self._bias_type)), self._wanted)
+        parts = self._parts(dy, x, w) if may_shorten else None
+        if parts is None:
             return gradients, None
-        math = math or settings.chosen_math()
-        # Each direction, with its operands' places among the tensors.
-        if self._kind == "forward":
-            ways = [(Direction.backward_data(x.shape, w.shape, geometry, math), 0, 2)]
-        elif self._kind == "transpose" and geometry.forward_shape(dy.shape, w.shape) == x.shape:
-            ways = [(Direction("forward", (), geometry, math), 0, 2)]
-        else:
-            return gradients, None
-        ways.append(
-            (Direction("backward_weights", w.shape, geometry, math), *((0, 1), (1, 0))[self._kind != "forward"])
-        )
-        parts: list[tuple[Any, ...] | None] = [
-            (direction.shortcut_for(tensors[first], tensors[second]), first, second) if is_wanted else None
-            for (direction, first, second), is_wanted in zip(ways, self._wanted, strict=False)
-        ]
-        if any(part and part[0] is None for part in parts):
-            return gradients, None
-        axes, dtype = (0, *range(2, dy.dim())), self._bias_type or dy.dtype
-        parts += [(lambda dy: dy.sum(axes, dtype=dtype), 0) if is_wanted else None for is_wanted in self._wanted[2:]]
+        widen = self._w_type and gradients[1] is not None and casting.shortcut(gradients[1], self._w_type)
 
-        def body(record: Recorder, *values: Value) -> Any:
-            return tuple(part and record(part[0], *[values[place] for place in part[1:]]) for part in parts)
+        def body(record: Recorder, dy: Value, *operands: Value) -> Any:
+            values, found = (record(adapt, dy) if adapt else dy, *operands), []
+            for place, part in enumerate(parts):
+                value = part and record(part[0], *[values[at] for at in part[1]])
+                found.append(record(widen, value) if widen and place == 1 else value)
+            return tuple(found)
 
         return gradients, StraightLine(body)
+
+    def _parts(self, *tensors: Tensor) -> list[tuple[Any, tuple[int, ...]] | None] | None:
+        """For each gradient that is wanted, its shortcut, and the places of its operands among the tensors."""
+        (dy, x, w), geometry, math = tensors, self._geometry, self._math or settings.chosen_math()
+        of_w = Direction("backward_weights", w.shape, geometry, math)
+        if self._kind == "forward":
+            directions = [(Direction.backward_data(x.shape, w.shape, geometry, math), (0, 2)), (of_w, (0, 1))]
+        elif self._kind == "transpose" and geometry.forward_shape(dy.shape, w.shape) == x.shape:
+            directions = [(Direction("forward", (), geometry, math), (0, 2)), (of_w, (1, 0))]
+        else:
+            return None
+        axes, dtype = (0, *range(2, dy.dim())), self._bias_type or dy.dtype
+        every: list[tuple[Any, tuple[int, ...]]] = [
+            (each.shortcut_for(tensors[first], tensors[second]), (first, second))
+            for each, (first, second) in directions
+        ]
+        every.append((lambda dy: dy.sum(axes, dtype=dtype), (0,)))
+        parts = [part if is_wanted else None for part, is_wanted in zip(every, self._wanted, strict=False)]
+        return None if any(part and part[0] is None for part in parts) else parts
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -169,7 +202,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _of_operator(kind: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    first, second = ctx.saved_tensors
+    (first, second), last = ctx.saved_tensors, ctx.geometry.channels_last
+    # Made dense once for both directions, and in the graph, where a compiler can fuse the copy.
+    gradient = as_laid_out(gradient, last).contiguous()
+    gradient = gradient.movedim(-1, 1) if last else gradient
     return _made(_MAKERS[kind](gradient, first, second, ctx.geometry, None), ctx.needs_input_grad)
 
 
@@ -191,7 +227,27 @@ class _Direct(torch.autograd.Function):
         return None, *ctx.gradients.run(dy, x, w)
 
 
-_apply_directly = compat.bare_apply(_Direct)
+class _Casting(torch.autograd.Function):
+    """Its shortcut gives the result and the weights as they were cast."""
+
+    @staticmethod
+    def forward(ctx: Any, way: tuple[Shortcut, _Gradients], *tensors: Tensor) -> Any:
+        launch, ctx.gradients = way
+        if (results := launch(*tensors)) is None:
+            return None
+        ctx.save_for_backward(tensors[0], results[1])
+        ctx.wide = tensors[1]  # Not saved, since under autocast it may change before the gradients are worked out.
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, w = ctx.saved_tensors
+        if torch.is_grad_enabled():  # For a second derivative, the copy must depend on the weights.
+            w = w + (ctx.wide - ctx.wide.detach()).to(w.dtype)
+        return None, *ctx.gradients.run(dy, x, w)
+
+
+_apply_directly, _apply_casting = map(compat.bare_apply, (_Direct, _Casting))
 
 
 class _Transformable(torch.autograd.Function):

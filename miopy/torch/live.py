@@ -14,7 +14,7 @@ from miopy.api.running import OPERANDS
 from miopy.dispatch.arrays.torch_cpu import refuse_if_freed
 from miopy.problem import INPUT_TERMS
 from miopy.solvers.common.epilogue import PARAMETERS
-from miopy.torch import channel_terms
+from miopy.torch import casting, channel_terms
 from miopy.torch.binding import NARROW_BIASES, Adapter, Binding, Convolving, adapter
 from miopy.torch.channel_terms import Terms
 from miopy.torch.sites import Shortcut
@@ -23,6 +23,19 @@ from miopy.torch.straight_line import Recorder, StraightLine, Value
 # Makes one operand of a launch from all of a call's tensors.
 Source = Callable[[Sequence[Tensor]], Tensor]
 _TERMS = ("scale", "bias")
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """A Source that reads one tensor."""
+
+    place: int
+    adapt: Adapter
+    # The same, for warm calls.
+    shortcut: Shortcut
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        return self.adapt(tensors[self.place])
 
 
 @dataclass(frozen=True)
@@ -68,17 +81,15 @@ class Bound:
             others = [None if place in direct else value for place, value in enumerate(values)]
             if is_current is not None:
                 record.check(lambda *tensors: is_current(tensors) or None, *others)
-            ready = (
-                values[each] if isinstance(each, int) else record(_taking_each(each), *others)
-                for each in operands.values()
-            )
-            return record(launch, *ready)
+
+            def ready(each: int | Source) -> Any:
+                if isinstance(each, _Adapted):
+                    return record(each.shortcut, values[each.place])
+                return values[each] if isinstance(each, int) else record(lambda *tensors: each(tensors), *others)
+
+            return record(launch, *map(ready, operands.values()))
 
         return StraightLine(body)
-
-
-def _taking_each(source: Source) -> Shortcut:
-    return lambda *tensors: source(tensors)
 
 
 def getter(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -94,6 +105,8 @@ def run(
     operands, tensors = sources(convolving, given, dtype, channels), [*given.values()]
     wide, places = wide_type(dtype), {name: place for place, name in enumerate(given)}
     roles, terms, made = [role for role in channel_terms.ROLES if role in given], None, {}
+    if "w" in given and _needs_only_cast(convolving, given["w"], dtype):
+        operands["w"] = _Adapted(places["w"], casting.BY_PYTORCH[dtype], casting.shortcut(given["w"], dtype))
     if roles == ["bias"]:
         bias = given["bias"]
         read_as = bias.dtype if bias.dtype in NARROW_BIASES and wide == torch.float32 else wide
@@ -141,7 +154,13 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def _source(place: int, adapt: Adapter | None) -> int | Source:
-    return place if adapt is None else lambda tensors: adapt(tensors[place])
+    return place if adapt is None else _Adapted(place, adapt, adapt)
+
+
+def _needs_only_cast(convolving: Convolving, w: Tensor, dtype: torch.dtype) -> bool:
+    if w.dtype == dtype or not dtype.is_floating_point:
+        return False
+    return convolving.reorders(w) or adapter(w, w.dtype, convolving.geometry.channels_last) is None
 
 
 def _terms_on_cuda(convolving: Convolving, terms: Terms, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
