@@ -47,7 +47,8 @@ def convert(model: Model, *, fuse: bool = True, freeze: bool = False) -> Model:
         warnings.warn("the model has scripted convolutions, which stay with PyTorch", MiopyWarning, stacklevel=2)
     anticipate(module for module in modules if isinstance(module, layers.Layer))
     if fuse:
-        _fuse([module for module in modules if not convolving.isdisjoint(map(id, module.modules()))])
+        around = [module for module in modules if not convolving.isdisjoint(map(id, module.modules()))]
+        _fuse(around + [module for module in modules if around and blocks.is_lone_norm(module)])
     return model
 
 
@@ -149,6 +150,8 @@ def _class_for(original: Any, fuses: bool, routed: tuple[str, ...]) -> type[nn.M
 
     metaclasses = tuple(dict.fromkeys(type(base) for base in (original, ours) if type(base) is not type)) or (type,)
     metaclass: Any = metaclasses[0] if len(metaclasses) == 1 else type("Metaclass", metaclasses, {})
+    if original is nn.GroupNorm:
+        metaclass, members["_miopy_stock"] = layers.EqualToStock, original
     members |= {"__reduce_ex__": reduce, "__module__": __name__, _MADE_FROM: (original, fuses, routed)}
     made: type[nn.Module] = metaclass(original.__name__, (original, ours), members)
     return made

@@ -10,8 +10,8 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import miopy.torch  # noqa: E402
-from miopy.torch.fusion import layout, reordering  # noqa: E402
-from tests.helpers.torch_support import Block, assert_close, conv, image, norm, pair  # noqa: E402
+from miopy.torch.fusion import layout, norms, reordering  # noqa: E402
+from tests.helpers.torch_support import Block, assert_close, assert_keeps_inferring_alike, conv, image, norm, pair  # noqa: E402
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("device")]
 
@@ -129,6 +129,23 @@ def test_training_gives_stocks_gradients_and_running_statistics(turns, everywher
                 seen.append([results, gradients, [*each.buffers()], [result.stride() for result in results]])
             assert_close(*seen, 1e-3)
     assert turns
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_group_norm_takes_its_moments_from_the_convolution(monkeypatch, overwrites):
+    class Between(nn.Module):
+        writes = overwrites
+
+        def forward(self, x):
+            x.tanh_() if self.writes else x.tanh()
+            return x
+
+    asked = []
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    monkeypatch.setattr(layout.moments, "pay", lambda *given: not asked.append(given))
+    ours, stock = pair(nn.Sequential(conv(), conv(), Between(), nn.GroupNorm(2, 4), nn.SiLU(), conv()))
+    assert_keeps_inferring_alike(ours, stock)
+    assert len(asked) == 1
 
 
 def test_signals_are_turned_too(turns):

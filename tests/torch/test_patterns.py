@@ -1,5 +1,8 @@
 """What a convolution takes over beyond a batch norm, a residual and an activation."""
 
+import copy
+import pickle
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -7,6 +10,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import miopy.torch  # noqa: E402
+from miopy.torch.fusion import norms  # noqa: E402
 from tests.helpers.torch_support import assert_close, conv, image, norm, pair  # noqa: E402
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("device")]
@@ -91,6 +95,27 @@ def test_linear_layers_between_convolutions(device, body, freeze):
             assert_close(ours(x), stock(x), tolerance)
             assert ours(x).stride() == stock(x).stride()
     assert [row.fused for row in miopy.torch.report(ours, x).rows] == [(), ("gelu",), ("scale", "residual")]
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.conv = nn.GroupNorm(2, 4), conv()
+
+    def forward(self, x, cache):
+        cache["frame"] = self.norm(x)
+        return self.conv(cache["frame"])
+
+
+def test_a_group_norm_runs_on_miopy_where_its_block_cannot_be_traced(monkeypatch):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    (ours, stock), x = pair(Caching()), image()
+    for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        with torch.no_grad():
+            assert_close(model(x, {}), stock(x, {}))
+        assert [row.operation for row in miopy.torch.report(model, x, {}).rows] == ["group norm", "convolution"]
+        assert {nn.GroupNorm: "found"}[type(model.norm)] == "found"
+    assert type(miopy.torch.revert(ours).norm) is nn.GroupNorm
 
 
 def test_a_shared_batch_norm_sees_its_batches_in_order():

@@ -45,6 +45,12 @@ def may_fuse(module: nn.Module) -> bool:
     return trace.lacked_inputs or any(len(each.nodes) > 1 or isinstance(each.fused, Normed) for each in found)
 
 
+def is_lone_norm(module: nn.Module) -> bool:
+    """Such a module is worth a program of its own, for when its parent runs as written."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return not module._modules and code is not None and not {"group_norm", "normalize"}.isdisjoint(code.co_names)
+
+
 def program_for(block: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
     """The block's fused form, if it has one for this call, and its inputs."""
     given = (*args, *kwargs.values())

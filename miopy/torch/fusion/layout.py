@@ -5,7 +5,7 @@ A value is *turned* if PyTorch's would be contiguous, and ours is not. It is tur
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,24 +13,29 @@ import torch
 from torch import Tensor
 
 from miopy.errors import NotFoundError
-from miopy.torch import settings
+from miopy.torch import moments, settings
 from miopy.torch.fusion import chains
 from miopy.torch.fusion.chains import Chain, Link, Runnable
 from miopy.torch.fusion.reordering import Reorder, lies
+from miopy.torch.fusion.written import Call
 from miopy.torch.geometry import is_channels_last
 from miopy.torch.sites import Shortcut, Site
 
 # An "indifferent" call reads its operands however they lie, and of contiguous ones makes a contiguous result.
 Kind = Literal["convolution", "norm", "indifferent", "other"]
+# Takes whether the result is to be channels last, and whether the step has the role "moments" after its others.
+Variant = Callable[[bool, bool], Any]
 _IMAGES = ("x", "residual", "addend")
 
 
 class Part(NamedTuple):
     link: Link
     kind: Kind
-    # Of a convolution or a norm: its operands' roles, and the same step with its result channels last.
+    # Of a convolution or a norm: its operands' roles, and what makes its variants.
     roles: Sequence[str] = ()
-    turned: Runnable | None = None
+    variant: Variant | None = None
+    # Whether it is a norm that can take each image's moments from the convolution before it.
+    takes_moments: bool = False
     # Whether it writes to its first operand.
     writes: bool = False
 
@@ -75,13 +80,14 @@ class _Turning(Site):
         self._reorders: dict[tuple[int, bool], Reorder] = {}
         # The values that are more than a convolution's input, so that more than their format shows.
         self._shown = {*outputs}.union(*(part.link.reads[part.kind == "convolution" :] for part in parts))
+        self._measured = {part.link.reads[0] for part in parts if part.takes_moments}
 
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
         if any(each is None for each in tensors) or not settings.is_unobserved(tensors) or not pays(tensors[0]):
             return self._plain.run(*tensors), self._plain.shortcut_for(*tensors)
         run = _FirstRun(tensors, self._reorders)
         for place, part in enumerate(self._parts, len(tensors)):
-            run.add(place, part, place in self._turning, place in self._shown)
+            run.add(place, part, place in self._turning, place in self._shown, place in self._measured)
         outputs = [run.stock(place) for place in self._outputs]
         shortcut = chains.joined(self, run.links(outputs), run.shortcuts, outputs, len(tensors))
         return [run.tensors[at] for at in outputs], shortcut
@@ -93,6 +99,7 @@ class _Copies:
 
     stock: int | None = None
     turned: int | None = None
+    moments: int | None = None
 
 
 class _FirstRun:
@@ -104,25 +111,24 @@ class _FirstRun:
         self._calls: list[tuple[Runnable, tuple[int, ...]]] = []
         self.shortcuts: list[Shortcut | None] = []
 
-    def add(self, place: int, part: Part, may_turn: bool, is_shown: bool) -> None:
-        (step, reads, drops), made = part.link, None
+    def add(self, place: int, part: Part, may_turn: bool, is_shown: bool, is_measured: bool) -> None:
+        (_, reads, drops), made = part.link, None
         if may_turn and self._can_turn(part, is_shown):
             rank = max(self._any_copy(at).dim() for at in part.images)
             images = [at for at in part.images if self._any_copy(at).dim() == rank]
             operands = [self._turned(at) if at in images else self.stock(at) for at in reads]
             # The find mode "frozen" may have records only for channels first.
             with contextlib.suppress(NotFoundError):
-                made = self._call(part.turned or step, operands)
-        is_turned = made is not None and not lies(self.tensors[made], False)
+                made = self._run(part, operands, True, is_measured)
         if made is None:
-            made = self._call(step, operands := [self.stock(at) for at in reads])
-        is_same = self.tensors[made] is self.tensors[operands[0]]
-        self._values[place] = self._values[reads[0]] if is_same else _Copies(None, made) if is_turned else _Copies(made)
+            made = self._run(part, operands := [self.stock(at) for at in reads], False, is_measured)
+        is_same = self._tensor_of(made) is self.tensors[operands[0]]
+        self._values[place] = self._values[reads[0]] if is_same else made
         for copies in self._values.values() if part.writes else ():
-            copies.turned = copies.turned if copies.stock is None else None
+            copies.turned, copies.moments = copies.turned if copies.stock is None else None, None
         for at in drops:
             del self._values[at]
-        alive = {at for copies in self._values.values() for at in (copies.stock, copies.turned)}
+        alive = {at for copies in self._values.values() for at in (copies.stock, copies.turned, copies.moments)}
         self.tensors = {at: each for at, each in self.tensors.items() if at in alive}
 
     def stock(self, value: int) -> int:
@@ -139,6 +145,27 @@ class _FirstRun:
             Link(step, reads, tuple({at for at in (*reads, self._inputs + place) if freed.get(at) == place}))
             for place, (step, reads) in enumerate(self._calls)
         ]
+
+    def _run(self, part: Part, operands: list[int], is_turned: bool, is_measured: bool) -> _Copies:
+        step, gathered = part.variant(is_turned, False) if part.variant else part.link.step, None
+        if part.takes_moments:
+            gathered = self._values[part.link.reads[0]].moments
+        elif is_measured and part.kind == "convolution":
+            gathered = self._room_for_moments(step, operands)
+        if gathered is not None and part.variant:
+            step, operands = part.variant(is_turned, True), [*operands, gathered]
+        made, kept = self._call(step, operands), None if part.takes_moments else gathered
+        is_turned = is_turned and not lies(self.tensors[made], False)
+        return _Copies(None, made, kept) if is_turned else _Copies(made, None, kept)
+
+    def _room_for_moments(self, step: Any, operands: Sequence[int]) -> int | None:
+        tensors = [self.tensors[at] for at in operands]
+        if (form := step.result_form(*tensors)) is None:
+            return None
+        shape, dtype, last = form
+        if not moments.pay(shape, dtype, tensors[0].device, last, step.groups, shape[0]):
+            return None
+        return self._call(Call(lambda x: x.new_empty((shape[0], 1, shape[1], 4), dtype=torch.float32)), operands[:1])
 
     def _can_turn(self, part: Part, is_shown: bool) -> bool:
         """Whether PyTorch's result would be contiguous, or nothing could tell that it is not."""
@@ -158,7 +185,9 @@ class _FirstRun:
         return is_first and x.dim() == w.dim() and has_format and not is_channels_last(w, w)
 
     def _any_copy(self, value: int) -> Tensor:
-        copies: Any = self._values[value]
+        return self._tensor_of(self._values[value])
+
+    def _tensor_of(self, copies: Any) -> Tensor:
         return self.tensors[copies.turned if copies.stock is None else copies.stock]
 
     def _is_contiguous(self, value: int) -> bool:

@@ -97,7 +97,7 @@ def is_plain_linear(match: Match) -> bool:
 
 
 def _beside(found: list[Match]) -> list[Match]:
-    """With the norms that have an activation, or a convolution next to them. Any other has nothing to gain."""
+    """Less the layer, RMS and batch norms with no activation or convolution beside them, which PyTorch does well."""
     convolutions = [match for match in found if isinstance(match.fused, Fused)]
     results = {match.result for match in convolutions if not match.fused.is_linear}
     inputs = {match.nodes[0]: match.operands["x"] for match in convolutions if not match.fused.is_linear}
@@ -108,7 +108,7 @@ def _beside(found: list[Match]) -> list[Match]:
         feeds = all(inputs.get(user) is match.result for user in match.result.users)
         view = only_user(match.result)
         precedes = view is not None and name_of(view) in TRANSPOSITIONS and view in inputs.values()
-        if feeds or precedes or source in results or match.fused.activation:
+        if feeds or precedes or source in results or match.fused.activation or match.fused.kind in ("group", "unit"):
             kept.append(
                 replace(match, fused=replace(match.fused, feeds_convolutions=feeds and match.fused.kind == "group"))
             )

@@ -1,5 +1,6 @@
 """A module's `forward`, traced and fused, as a function."""
 
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from miopy.torch.fusion.norms import Normed, NormStep
 from miopy.torch.fusion.pooling import Pooled, PoolStep
 from miopy.torch.fusion.steps import PASSING, Step
 from miopy.torch.fusion.tracing import Trace
-from miopy.torch.fusion.written import AsWritten, Call, replace_by_calls
+from miopy.torch.fusion.written import AsWritten, Call, function_of, replace_by_calls
 from miopy.torch.sites import Site
 
 # With the indifferent calls, these give one tensor, whose form follows from their operands' forms.
@@ -53,26 +54,26 @@ class Program:
         return self._forward(*self._held, *inputs)
 
 
-def _step_of(match: Match, slots: Mapping[fx.Node, bool], **changes: Any) -> Site:
-    head = _step_of(match.before_addition, slots, **changes).run if match.before_addition else None
-    fused, as_written = replace(match.fused, **changes), AsWritten(match, head)
-    if isinstance(fused, Normed):
-        return NormStep(fused, [*match.operands], as_written)
-    if isinstance(fused, Pooled):
-        return PoolStep(fused, as_written)
-    is_frozen = all(slots.get(node) for role, node in match.operands.items() if role not in PASSING)
-    return Step(fused, [*match.operands], as_written, is_frozen, match.ending)
-
-
 def _part_of(match: Match, slots: Mapping[fx.Node, bool]) -> Part:
     """What it reads is not yet known."""
-    link, fused = Link(_step_of(match, slots), (), ()), match.fused
+    head = _part_of(match.before_addition, slots).link.step.run if match.before_addition else None
+    fused, roles, as_written, ending = match.fused, [*match.operands], AsWritten(match, head), match.ending
     if isinstance(fused, Pooled):
-        return Part(link, "indifferent")
-    if fused.axis != 1 if isinstance(fused, Normed) else fused.is_linear:
+        return Part(Link(PoolStep(fused, as_written), (), ()), "indifferent")
+    is_norm = isinstance(fused, Normed)
+    is_frozen = all(slots.get(node) for role, node in match.operands.items() if role not in PASSING)
+
+    @functools.cache
+    def variant(channels_last: bool, has_moments: bool) -> Site:
+        own, named = replace(fused, channels_last=channels_last or None), roles + ["moments"] * has_moments
+        if is_norm:
+            return NormStep(own, named, as_written)
+        return Step(own, named, None if has_moments else as_written, is_frozen, ending)
+
+    link = Link(variant(False, False), (), ())
+    if fused.axis != 1 if is_norm else fused.is_linear:
         return Part(link, "other")
-    turned = _step_of(match, slots, channels_last=True)
-    return Part(link, "norm" if isinstance(fused, Normed) else "convolution", [*match.operands], turned)
+    return Part(link, "norm" if is_norm else "convolution", roles, variant, is_norm and fused.kind == "group")
 
 
 def _runs(trace: Trace, steps: Mapping[fx.Node, Part]) -> Iterator[list[fx.Node]]:
@@ -119,7 +120,7 @@ def _replace_by_chain(trace: Trace, run: list[fx.Node], steps: Mapping[fx.Node, 
         if node in steps:
             parts.append(steps[node]._replace(link=Link(steps[node].link.step, read, drops)))
         else:
-            link = Link(Call(node), read, drops)
+            link = Link(Call(function_of(node)), read, drops)
             parts.append(Part(link, "indifferent" if is_indifferent(node) else "other", writes=is_in_place(node)))
     chain = trace.hold(layout.chain_of(parts, [places[node] for node in outputs], len(inputs)).run).node
     with graph.inserting_before(run[-1]):

@@ -210,6 +210,17 @@ class Step(Site):
             return "the residual lies in another order"
         return ""
 
+    def result_form(self, *tensors: Tensor) -> tuple[tuple[int, ...], torch.dtype, bool] | None:
+        """Its shape, its type and whether its channels lie last, if one kernel will make it of x as it is typed."""
+        (x, w), fused = tensors[:2], self._fused
+        if fused.is_linear or self._refusal(tensors) or settings.autocast_type(x) != x.dtype:
+            return None
+        return fused.result_shape(x, w), x.dtype, fused.lies_channels_last(x, w)
+
+    @property
+    def groups(self) -> Any:
+        return self._fused.groups
+
     def _viewed(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(views.of_operands(self._fused, dict(zip(self._roles, tensors, strict=True))).values())
 

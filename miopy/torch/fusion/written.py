@@ -48,8 +48,8 @@ def _resolved(values: Sequence[Any], given: Any) -> Any:
 class Call:
     """One of PyTorch's calls, as a link of a chain."""
 
-    def __init__(self, node: fx.Node) -> None:
-        self._function = function_of(node)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
 
     def run(self, *tensors: Any) -> Any:
         return self._function(*tensors)
