@@ -39,8 +39,11 @@ def backend(
         weights.cast_together(graph, ranks)
         hand_over_biases(graph)
     found = matcher.matches(graph, with_linear=False)
-    # Inductor fuses a norm over channels with its neighbours, which a kernel of ours would prevent.
-    found = [each for each in found if isinstance(each.fused, Fused) or each.fused.kind in ("group", "batch")]
+    found = [
+        each
+        for each in found
+        if isinstance(each.fused, Fused) or norms.is_ours(each.fused, layouts.example_of(each.result))
+    ]
     name = uuid.uuid4().hex[:12] if is_frozen else ""
     calls = [(each, _call_of(each, ranks, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]
     ours = dict(zip(replace_by_calls(graph, calls), found, strict=True))

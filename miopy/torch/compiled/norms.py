@@ -10,24 +10,34 @@ from torch import Tensor, fx
 from miopy.torch import settings
 from miopy.torch.compiled import operator
 from miopy.torch.fusion.norm_gradients import Gradients
-from miopy.torch.fusion.norm_launches import dense
+from miopy.torch.fusion.norm_launches import backend_of, dense
 from miopy.torch.fusion.normed import RUNNING, WHOLE, Normed
 from miopy.torch.fusion.norms import pays
 
 
+def is_ours(normed: Normed, result: Tensor) -> bool:
+    """Whether to keep a match, going by Dynamo's example of its result."""
+    # Inductor fuses a norm over channels with its neighbours, which a kernel of ours would prevent.
+    if normed.kind not in ("group", "batch") or not (result.is_cuda or result.is_cpu):
+        return False
+    # Between its passes, a graph could not turn back to PyTorch's operators if a kernel failed its trial.
+    trains = normed.kind == "batch" or torch.is_grad_enabled() or result.requires_grad
+    return not (trains and backend_of(torch.empty(0, device=result.device)).engine.device.is_untried)
+
+
 def call(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool, forks: bool) -> Any:
     """`dtype` is that of PyTorch's result. It gives None where Inductor should do the work."""
-    x = given["x"]
-    if not (normed.suits(given) and pays(normed, x)):
+    x, normed = given["x"], replace(normed, channels_last=last)
+    trains = normed.kind == "batch" or "bias" in given or settings.wants_gradient(given.values())
+    if not (normed.suits(given) and pays(normed, x, trains)):
         return None
     if normed.feeds_convolutions and "residual" not in given and settings.is_autocast(x):
         dtype = settings.autocast_type(x)
     elif {dtype, given.get("residual", x).dtype} != {x.dtype}:  # Inductor would fuse the casts with what comes next.
         return None
-    normed = replace(normed, channels_last=last)
     roles = sorted(given, key=RUNNING.__contains__)
     tensors = [dense(given[role], last) if role in WHOLE else given[role] for role in roles]
-    if normed.kind == "batch" or "bias" in given or settings.wants_gradient(tensors):
+    if trains:
         return _Training.apply(normed, roles, dtype, forks, *tensors)  # type: ignore[no-untyped-call]
     return torch.ops.miopy.fused.default(tensors, operator.spelled(normed, roles, dtype=operator.name_of_type(dtype)))
 

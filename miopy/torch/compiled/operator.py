@@ -12,6 +12,8 @@ from torch import Tensor
 from miopy.dispatch.prepared import remember
 from miopy.torch import activations, compat, observing
 from miopy.torch.fusion import norm_gradients, norms
+from miopy.torch.fusion.norm_launches import dense
+from miopy.torch.fusion.norm_vetting import is_trusted
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.steps import Fused, Step
 from miopy.torch.geometry import as_result, in_memory_order
@@ -50,6 +52,8 @@ class _Norm(Site):
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
         normed, roles, options = _parsed(self._spelling)
         given, dtype = dict(zip(roles, tensors, strict=True)), getattr(torch, options["dtype"])
+        if not self._trains and not is_trusted(normed, given, dtype, normed.channels_last):
+            return dense(normed.by_operators(given).to(dtype), normed.channels_last), None
         if not self._trains:
             return norms.run(normed, given, dtype, normed.channels_last)
         launches = norm_gradients.forward_launches(normed, given, dtype, normed.channels_last)

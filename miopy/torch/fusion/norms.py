@@ -19,6 +19,7 @@ from miopy.torch import live, observing, settings
 from miopy.torch.binding import Binding
 from miopy.torch.fusion import norm_gradients
 from miopy.torch.fusion.norm_launches import backend_of, dense
+from miopy.torch.fusion.norm_vetting import is_trusted
 from miopy.torch.fusion.normed import RUNNING, TYPES, WHOLE, Normed
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
@@ -32,13 +33,17 @@ LEAST_ON_CPU = 3 << 18
 _calls: weakref.WeakKeyDictionary[Engine, dict[Any, PreparedCall]] = weakref.WeakKeyDictionary()
 
 
-def pays(normed: Normed, x: Tensor) -> bool:
+def pays(normed: Normed, x: Tensor, trains: bool = False) -> bool:
     """Whether the kernels are worth their launches."""
     if x.is_cuda:
         return True
     if normed.axis == -1 and not normed.activation:  # PyTorch's own is as fast.
         return False
-    return x.numel() >= LEAST_ON_CPU and backend_of(x).engine.device.is_cpu
+    # Where PyTorch's are at their best, ours gain only once the tensors outgrow the caches.
+    is_close = trains and normed.kind != "group"
+    if normed.kind == "batch":
+        is_close = bool(normed.channels_last) or not x.is_contiguous() or math.prod(x.shape[2:]) % 4 != 0
+    return x.numel() >= LEAST_ON_CPU * (8 if is_close else 1) and backend_of(x).engine.device.is_cpu
 
 
 class NormStep(Site):
@@ -55,9 +60,11 @@ class NormStep(Site):
         normed, given = self._normed, dict(zip(self._roles, tensors, strict=True))
         if any(not isinstance(each, Tensor) for each in tensors) or not settings.is_unobserved(tensors):
             return self._as_written(*tensors), None
-        if not normed.suits(given) or not pays(normed, tensors[0]) or not (form := self._form(given)):
+        trains = settings.wants_gradient(tensors)
+        form = self._form(given) if normed.suits(given) and pays(normed, tensors[0], trains) else None
+        if form is None or not is_trusted(normed, given, *form):
             return self._as_written(*tensors), self._as_written
-        is_plain = normed.kind != "batch" and "bias" not in given and not settings.wants_gradient(tensors)
+        is_plain = normed.kind != "batch" and "bias" not in given and not trains
         return (run if is_plain else run_in_training)(normed, given, *form)
 
     def _form(self, given: Mapping[str, Tensor]) -> tuple[torch.dtype, bool] | None:
