@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from miopy.errors import MiopyWarning
 from miopy.torch import compat, routing, settings, stock
 from miopy.torch.compiled import layouts, norms, operator, weights
-from miopy.torch.fusion import matcher, upsampling
+from miopy.torch.fusion import matcher, upsampling, views
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.nodes import name_of
 from miopy.torch.fusion.norm_biases import hand_over_biases
@@ -38,12 +38,7 @@ def backend(
     if torch.is_grad_enabled():
         weights.cast_together(graph, ranks)
         hand_over_biases(graph)
-    found = matcher.matches(graph, with_linear=False)
-    found = [
-        each
-        for each in found
-        if isinstance(each.fused, Fused) or norms.is_ours(each.fused, layouts.example_of(each.result))
-    ]
+    found = [each for each in matcher.matches(graph, with_linear=True, is_compiled=True) if _is_ours(each)]
     name = uuid.uuid4().hex[:12] if is_frozen else ""
     calls = [(each, _call_of(each, ranks, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]
     ours = dict(zip(replace_by_calls(graph, calls), found, strict=True))
@@ -59,6 +54,13 @@ def backend(
 
 
 backend.reset = compat.reset_inductor  # type: ignore[attr-defined]
+
+
+def _is_ours(match: Match) -> bool:
+    fused, result = match.fused, layouts.example_of(match.result)
+    if isinstance(fused, Normed):
+        return norms.is_ours(fused, result)
+    return not (fused.is_linear and (result.requires_grad or matcher.is_plain_linear(match)))
 
 
 def _ranks_with_channels_last(graph: fx.Graph) -> set[int]:
@@ -96,7 +98,7 @@ def _call_of(match: Match, ranks: set[int], site: str, is_frozen: bool) -> Calla
             return as_written(*tensors) if result is None else result
         if not trains and (result := _convolution(fused, given, last, options)) is not None:
             return result
-        is_image = last and 1 < fused.rank == x.dim() - 2
+        is_image = last and not fused.is_linear and 1 < fused.rank == x.dim() - 2
         return as_written(layouts.plainly_channels_last(x) if is_image else x, *tensors[1:])
 
     return fused_call
@@ -104,9 +106,11 @@ def _call_of(match: Match, ranks: set[int], site: str, is_frozen: bool) -> Calla
 
 def _convolution(fused: Fused, given: dict[str, Tensor], last: bool, options: dict[str, Any]) -> Any:
     x, w, dtype = given["x"], given["w"], settings.autocast_type(given["x"])
-    if not fused.suits(given, dtype):
+    if not views.exist(fused, given) or (fused.is_linear and not views.linear_pays(x, w)):
         return None
-    last = last or is_channels_last(x, w)
+    if not fused.suits(views.of_operands(fused, given), dtype):
+        return None
+    last = last or fused.is_linear or is_channels_last(x, w)
     fused, factors = replace(fused, channels_last=last, follows_group_norm=False), fused.upsampling
     if factors:
         fused = fused.without_upsampling(x, w)
@@ -115,7 +119,8 @@ def _convolution(fused: Fused, given: dict[str, Tensor], last: bool, options: di
         else:
             given["x"] = upsampling.upsampled(x, factors)
     # Inductor fuses these copies with what comes before them. Weights that get packed need none.
-    for role in ("x", "residual", *(() if "site" in options else ("w",))):
+    for role in ("x", "residual", "addend", *(() if "site" in options else ("w",))):
         if role in given:
-            given[role] = dense(given[role].to(dtype), last)
+            is_image = not fused.is_linear or (fused.gives_images and role not in ("x", "w"))
+            given[role] = dense(given[role].to(dtype), last and is_image)
     return torch.ops.miopy.fused.default([*given.values()], operator.spelled(fused, [*given], **options))

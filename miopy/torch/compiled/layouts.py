@@ -5,14 +5,11 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from miopy.torch.fusion.nodes import ACTIVATIONS, POOLS, arguments, name_of
+from miopy.torch.fusion.nodes import is_in_place, is_indifferent, name_of
 from miopy.torch.fusion.norm_launches import dense
 
-_IN_PLACE = {"iadd", "isub", "imul", "itruediv"}
-# These read an operand however it lies, and give a tensor of their own, or in place their first operand.
-_INDIFFERENT = {*ACTIVATIONS, *POOLS, *_IN_PLACE, "prelu", "sigmoid", "tanh", "add", "sub", "mul", "truediv", "cat"}
-_INDIFFERENT |= {"batch_norm", "group_norm", "instance_norm", "interpolate", "pad", "mean", "sum", "size", "dim"}
-_INDIFFERENT |= {"with_bias"}
+# These read a tensor however it lies, as do the indifferent calls.
+_ALSO_INDIFFERENT = ("size", "dim", "with_bias")
 
 
 def example_of(node: fx.Node) -> Any:
@@ -38,7 +35,7 @@ def restore_strides(graph: fx.Graph, ours: Collection[fx.Node]) -> None:
         is_free[node] = all(
             user in ours
             or (
-                (name_of(user).removesuffix("_") in _INDIFFERENT and "out" not in user.kwargs)
+                (is_indifferent(user) or name_of(user) in _ALSO_INDIFFERENT)
                 and (is_free[user] or not _is_changed_by(node, user))
             )
             for user in node.users
@@ -64,6 +61,4 @@ def restore_strides(graph: fx.Graph, ours: Collection[fx.Node]) -> None:
 
 
 def _is_changed_by(value: Any, user: fx.Node) -> bool:
-    name = name_of(user)
-    has_flag = name in ACTIVATIONS and arguments(user, ("input", *ACTIVATIONS[name][1], "inplace")).get("inplace")
-    return user.args[:1] == (value,) and bool(name in _IN_PLACE or name.endswith("_") or has_flag)
+    return user.args[:1] == (value,) and is_in_place(user)

@@ -11,22 +11,21 @@ from torch import Tensor
 
 from miopy.dispatch.prepared import remember
 from miopy.torch import activations, compat, observing
-from miopy.torch.fusion import norm_gradients, norms
-from miopy.torch.fusion.norm_launches import dense
+from miopy.torch.fusion import norm_gradients, norms, views
+from miopy.torch.fusion.norm_launches import dense, dense_form
 from miopy.torch.fusion.norm_vetting import is_trusted
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.steps import Fused, Step
-from miopy.torch.geometry import as_result, in_memory_order
 from miopy.torch.sites import Shortcut, Site
 
 _MOST_SPELLINGS = 8192
+_ACTIVATIONS = ("activation", "input_activation")
 
 
 def spelled(fused: Fused | Normed, roles: Sequence[str], **options: Any) -> str:
     """A convolution's options are its `name` and `ending`, and if it may pack its weights, a `site` and `is_frozen`."""
     fields = {name: each for name, each in vars(fused).items() if each != getattr(type(fused), name, ...)}
-    if fused.activation:
-        fields["activation"] = activations.spelled(fused.activation)
+    fields |= {name: activations.spelled(fields[name]) for name in _ACTIVATIONS if name in fields}
     return json.dumps([fields, roles, options], separators=(",", ":"))
 
 
@@ -34,9 +33,9 @@ def spelled(fused: Fused | Normed, roles: Sequence[str], **options: Any) -> str:
 def _parsed(spelling: str) -> tuple[Any, list[str], dict[str, Any]]:
     fields, roles, options = json.loads(spelling)
     fields = {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
-    if "activation" in fields:
-        name, values = fields["activation"]
-        fields["activation"] = activations.parsed(name, tuple(values))
+    for field in fields.keys() & _ACTIVATIONS:
+        name, values = fields[field]
+        fields[field] = activations.parsed(name, tuple(values))
     return Normed(**fields) if "kind" in fields else Fused(**fields), roles, options
 
 
@@ -94,11 +93,14 @@ def _empty(x: Tensor, forms: Iterable[Any]) -> list[Tensor]:
 
 
 def _fake_fused(tensors: list[Tensor], spelling: str) -> Tensor:
-    fused, x = _parsed(spelling)[0], tensors[0]
+    fused, roles, _ = _parsed(spelling)
     if isinstance(fused, Normed):
         return _fake_norm(tensors, [], spelling)[0]
-    last = bool(fused.channels_last)
-    return as_result(x.new_empty(in_memory_order(fused.result_shape(x, tensors[1]), last)), last)
+    x, w, *_ = views.of_operands(fused, dict(zip(roles, tensors, strict=True))).values()
+    result: Tensor = views.of_result(
+        fused, *_empty(x, [dense_form(fused.result_shape(x, w), x.dtype, fused.channels_last)])
+    )
+    return result
 
 
 def _fake_norm(tensors: list[Tensor], running: list[Tensor], spelling: str) -> tuple[Tensor, ...]:

@@ -25,7 +25,7 @@ from miopy.torch.fusion.nodes import (
     only_user,
     switches_modes,
 )
-from miopy.torch.fusion.norm_patterns import _lies_along_channels as lies_along_channels
+from miopy.torch.fusion.norm_patterns import lies_along_channels
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.rank_checks import passed_check
 from miopy.torch.fusion.steps import Fused

@@ -55,7 +55,7 @@ def _frozen_norm(value: fx.Node, product: fx.Node, rank: int) -> Found | None:
         return tuple(node.args)
 
     def flat(node: Any) -> Any:
-        reshaped.append(_lies_along_channels(node, rank))
+        reshaped.append(lies_along_channels(node, rank))
         nodes.extend([node] * reshaped[-1])
         return node.args[0] if reshaped[-1] else node
 
@@ -73,7 +73,7 @@ def _frozen_norm(value: fx.Node, product: fx.Node, rank: int) -> Found | None:
     return Found(operands, sorted(inside), eps) if is_closed else None
 
 
-def _lies_along_channels(node: Any, rank: int) -> bool:
+def lies_along_channels(node: Any, rank: int) -> bool:
     if not isinstance(node, fx.Node) or name_of(node) not in ("reshape", "view") or node.kwargs:
         return False
     shape = node.args[1] if len(node.args) == 2 and isinstance(node.args[1], tuple | list) else node.args[1:]
