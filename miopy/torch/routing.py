@@ -3,19 +3,20 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from miopy.errors import BadParameterError
 from miopy.torch import compat
 from miopy.torch.functional import convolve
 
 _FORWARD = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED = dict(list(_FORWARD.items())[:5]) | {"output_padding": 0, "groups": 1, "dilation": 1}
 _GENERAL = (*list(_FORWARD)[:6], "transposed", "output_padding", "groups")
-_REPLICATE = "_replicate_for_data_parallel"
+_REPLICATE, _PREPARE_SCRIPT = "_replicate_for_data_parallel", "__prepare_scriptable__"
 NAMES = [f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
 # Each with its rank, and its parameters in order with their defaults.
 FUNCTIONS: dict[Any, tuple[int, dict[str, Any]]] = {
@@ -114,16 +115,23 @@ def hold(module: nn.Module, names: Sequence[str]) -> None:
         attributes[_REPLICATE] = functools.partial(_replica, module, methods)
     for name in names:
         attributes[name] = functools.partial(call, getattr(module, name))
+        attributes[_PREPARE_SCRIPT] = refuse_scripting
 
 
 def release(module: nn.Module) -> None:
     attributes = module.__dict__
     if getattr(attributes.get(_REPLICATE), "func", None) is _replica:
         del attributes[_REPLICATE]
+    if attributes.get(_PREPARE_SCRIPT) is refuse_scripting:
+        del attributes[_PREPARE_SCRIPT]
     for name in [name for name, each in attributes.items() if is_routed(each)]:
         attributes[name] = inner = attributes[name].args[0]
         if isinstance(inner, MethodType) and inner.__func__ is getattr(type(module), name, None):
             del attributes[name]
+
+
+def refuse_scripting() -> NoReturn:
+    raise BadParameterError("torch.jit.script cannot compile a converted model; call miopy.torch.revert(model) first")
 
 
 def _replica(module: nn.Module, methods: tuple[str, ...]) -> nn.Module:

@@ -121,6 +121,12 @@ def test_every_way_to_call_a_convolution(make):
     assert pytorchs_convolutions(lambda: model(x))
 
 
+@pytest.mark.parametrize("make", [ByAttribute, Registered])
+def test_scripting_a_routed_module_names_revert(make):
+    with pytest.raises(miopy.BadParameterError, match="revert"):
+        torch.jit.script(miopy.torch.convert(make()))
+
+
 def test_a_replica_for_data_parallel_uses_its_own_weights():
     (ours, theirs), x = pair(Registered()), image()
     replicas = [each._replicate_for_data_parallel() for each in (copy.deepcopy(ours), theirs)]
