@@ -8,7 +8,7 @@ import copy
 import math
 import multiprocessing
 import statistics
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -99,15 +99,24 @@ _runner: Runner
 _quiet_thread = ThreadPoolExecutor(1)
 
 
-def _prepare(*arguments: Any) -> None:
+def _prepare(*arguments: Any) -> bool:
     global _runner
     with torch.autograd.set_multithreading_enabled(False):
         _runner = Runner(*arguments)
+    return True
 
 
 def _ask(method: str, *arguments: Any) -> Any:
     call = getattr(_runner, method)
     return _quiet_thread.submit(call, *arguments).result() if torch.cuda.is_initialized() else call(*arguments)
+
+
+def _outcome(name: str, future: Future) -> Any:
+    """None after a failure, which it prints."""
+    if error := future.exception():
+        print(f"{name}: {error.__cause__ or repr(error)}", flush=True)
+        return None
+    return future.result()
 
 
 def _row(name: str, processes: list[ProcessPoolExecutor], options: argparse.Namespace) -> bool:
@@ -129,7 +138,9 @@ def _row(name: str, processes: list[ProcessPoolExecutor], options: argparse.Name
         return figures.get("eager", math.nan) / figures.get("converted", math.nan)
 
     exact = torch.from_numpy(processes[0].submit(_ask, "exact").result())
-    results, peaks = map(joined, zip(*asked("begin"), strict=True))
+    begun = [(process, _outcome(name, process.submit(_ask, "begin"))) for process in processes]
+    is_whole, processes = all(each for _, each in begun), [process for process, each in begun if each]
+    results, peaks = map(joined, zip(*(each for _, each in begun if each), strict=True))
     strays = dict(zip(results, errors([*map(torch.from_numpy, results.values())], exact), strict=True))
     samples = [joined(asked("round")) for _ in range(options.rounds)]
     times = {way: statistics.median(sample[way] for sample in samples) for way in results}
@@ -143,7 +154,7 @@ def _row(name: str, processes: list[ProcessPoolExecutor], options: argparse.Name
     if options.profile:
         options.profile.mkdir(parents=True, exist_ok=True)
         asked("profile", options.profile / name)
-    return agrees
+    return agrees and is_whole
 
 
 def table(names: list[str], options: argparse.Namespace) -> bool:
@@ -156,11 +167,10 @@ def table(names: list[str], options: argparse.Namespace) -> bool:
             started.append((name, ways, process, process.submit(_prepare, name, ways, options.device, options.batch)))
     ready: dict[str, list[ProcessPoolExecutor]] = {}
     for name, ways, process, preparing in started:
-        if error := preparing.exception():
-            print(f"{name}, {' or '.join(ways)}: {error.__cause__ or repr(error)}", flush=True)
-            is_right = False
-        else:
+        if _outcome(f"{name}, {' or '.join(ways)}", preparing):
             ready.setdefault(name, []).append(process)
+        else:
+            is_right = False
     print(f"| Network | Eager | Best | Peak memory, as Eager | Stock's error | Ours | ms |\n{'|---' * 7}|")
     for name, processes in ready.items():
         try:

@@ -59,6 +59,7 @@ CASES = {
     lambda self, x: x + self.a(x).mul(self.gamma.reshape(1, -1, 1, 1)): [("scale", "residual")],
     lambda self, x: self.a(x) * self.rows + x: [()],
     lambda self, x: self.a(x).relu() * 2: [("relu",)],
+    lambda self, x: functional.silu((self.a(x) + x + x).relu()): [("residual", "second residual", "relu")],
 }
 
 

@@ -13,7 +13,7 @@ from miopy.torch import routing
 from miopy.torch.fusion import forms, layout, matcher, pooling_patterns
 from miopy.torch.fusion.chains import Link
 from miopy.torch.fusion.layout import Part
-from miopy.torch.fusion.matcher import Match
+from miopy.torch.fusion.match import Match
 from miopy.torch.fusion.nodes import TRANSPOSITIONS, is_in_place, is_indifferent, name_of
 from miopy.torch.fusion.norm_biases import hand_over_biases
 from miopy.torch.fusion.norms import Normed, NormStep

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from miopy.torch import routing
-from miopy.torch.fusion.matcher import Match
+from miopy.torch.fusion.match import Match
 from miopy.torch.live import getter
 
 
