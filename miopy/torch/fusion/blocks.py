@@ -40,14 +40,15 @@ def may_fuse(module: nn.Module) -> bool:
         each.name: Tensor for each in parameters if each.default is each.empty and each.kind == each.KEYWORD_ONLY
     }
     trace = Trace(module, [Tensor] * max(count, not keywords), keywords)
-    found = [] if trace.failure else matcher.matches(trace.graph, with_linear=True)
+    found = [] if trace.failure else matcher.matches(trace.graph)
     trace.forget_objects()
     return trace.lacked_inputs or any(len(each.nodes) > 1 or isinstance(each.fused, Normed) for each in found)
 
 
 def is_lone_norm(module: nn.Module) -> bool:
     """Such a module is worth a program of its own, for when its parent runs as written."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    forward: Any = inspect.getattr_static(type(module), "forward")
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return not module._modules and code is not None and not {"group_norm", "normalize"}.isdisjoint(code.co_names)
 
 

@@ -37,7 +37,7 @@ class Program:
         if not self.failure:
             if module.training and torch.is_grad_enabled() and not on_cpu:
                 hand_over_biases(trace.graph)
-            graph, found = trace.graph, matcher.matches(trace.graph, with_linear=True)
+            graph, found = trace.graph, matcher.matches(trace.graph)
             found = [each for each in found if on_cpu or not matcher.is_plain_linear(each)]
             found += pooling_patterns.matches(graph, found)
             made = [_part_of(match, trace.slots) for match in found]
