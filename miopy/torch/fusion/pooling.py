@@ -1,7 +1,6 @@
 """Pooling, and the gate of squeeze-and-excite, as steps. With them a network's convolutions make one chain."""
 
-import math
-import weakref
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,23 +10,18 @@ from torch import Tensor
 
 from miopy import dtypes
 from miopy.api.handle import resolved
+from miopy.device import Device
 from miopy.dispatch.arrays.backend import ArrayBackend
-from miopy.dispatch.engine import Engine
-from miopy.dispatch.prepared import PreparedCall, remember
+from miopy.dispatch.prepared import PreparedCall
 from miopy.plan import Plan
-from miopy.runtime.executable import Executable
-from miopy.solvers.common.copying import StridedView
 from miopy.solvers.generic import pooling
 from miopy.solvers.generic.pooling import Images, Pair
-from miopy.torch import observing, settings
-from miopy.torch.binding import Binding
+from miopy.torch import kernel_calls, observing, settings
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
 from miopy.torch.sites import Shortcut, Site
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-_calls: weakref.WeakKeyDictionary[Engine, dict[Any, PreparedCall]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -68,36 +62,24 @@ class PoolStep(Site):
         if (call := self._prepared(backend, tensors, shape, last)) is None:
             return as_written(*tensors), None
         result = _run(backend, call, pooled, tensors, last)
-        form = (result.shape, result.stride(), result.dtype)
-        binding = Binding(backend, weakref.ref(call), f"miopy::{pooled.kind}", last, form)
+        binding = kernel_calls.binding_of(backend, call, pooled.kind, last, result)
         operands: Any = {role: place for place, role in enumerate(pooled.roles)}
         return result, None if observing.observer else Bound(binding, operands)
 
     def _prepared(
         self, backend: ArrayBackend, tensors: Sequence[Tensor], shape: tuple[int, ...], last: bool
     ) -> PreparedCall | None:
-        engine, pooled, x = backend.engine, self._pooled, tensors[0]
+        pooled, x = self._pooled, tensors[0]
         images = Images(x.shape[0], x.shape[2], x.shape[3], x.shape[1], dtypes.dtype_name("x", x.dtype))
-        known, problem = _calls.setdefault(engine, {}), (pooled, images, shape)
-        if problem in known:
-            return known[problem]
-        if backend.is_capturing():
-            return None
-        plan = _plan(pooled, images, shape, engine)
-        form = (shape, StridedView.dense("y", images.dtype, shape).strides, math.prod(shape))
-        executable = Executable(plan, engine.compiler)
-        call = PreparedCall(problem, executable, {}, "y", *form, dtypes.NUMPY[images.dtype], "float32")  # type: ignore[arg-type]
 
-        def is_right() -> bool:
+        def is_right(call: PreparedCall) -> bool:
             generator = torch.Generator(x.device).manual_seed(0)
             trial = [torch.empty_like(each).normal_(generator=generator) for each in tensors]
             ours, tolerance = _run(backend, call, pooled, trial, last), 16 * torch.finfo(x.dtype).eps
             return torch.allclose(ours, self._as_written(*trial), tolerance, tolerance)
 
-        if not engine.finder.vetting.accepts(f"the kernel for a {pooled.kind}", plan, is_right):
-            return None
-        remember(known, problem, call)
-        return call
+        plan = functools.partial(_plan, pooled, images, shape, backend.engine.device)
+        return kernel_calls.prepared(backend, pooled.kind, (pooled, images), (shape, images.dtype), plan, is_right)
 
 
 def _suit(tensors: Sequence[Tensor]) -> bool:
@@ -116,12 +98,12 @@ def _lies_on(x: Tensor, backend: ArrayBackend) -> bool:
     return device.launcher == "cuda" if x.is_cuda else device.is_cpu
 
 
-def _plan(pooled: Pooled, images: Images, shape: tuple[int, ...], engine: Engine) -> Plan:
+def _plan(pooled: Pooled, images: Images, shape: tuple[int, ...], device: Device) -> Plan:
     if pooled.kind == "mean":
-        return pooling.mean(images, engine.device)
+        return pooling.mean(images, device)
     if pooled.kind == "gate":
-        return pooling.gate(images, pooled.has_sigmoid, engine.device)
-    return pooling.maximum(images, pooled.taps, pooled.stride, pooled.padding, (shape[1], shape[2]), engine.device)
+        return pooling.gate(images, pooled.has_sigmoid, device)
+    return pooling.maximum(images, pooled.taps, pooled.stride, pooled.padding, (shape[1], shape[2]), device)
 
 
 def _run(backend: ArrayBackend, call: PreparedCall, pooled: Pooled, tensors: Sequence[Tensor], last: bool) -> Tensor:
