@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from miopy import dtypes, layouts
 from miopy.activation import DEFAULTS
 from miopy.device import Device
+from miopy.extras import Extras
 from miopy.plan import Launch, Plan, RunTime
 from miopy.problem import RESIDUALS, ConvProblem, extras_of, with_extras
 from miopy.solvers import extending
@@ -192,7 +193,8 @@ def trial_problems(variant: Variant) -> list[ConvProblem]:
     types = {"dtype": variant.a_dtype, "w_dtype": variant.b_dtype, "out_dtype": variant.out_dtype}
     settings: dict[str, Any] = types | {"residual_dtype": variant.residual_dtype, "activation": "relu", "padding": 1}
     settings |= dict.fromkeys(_STEPS, True) | {"math": "tf32" if variant.on_tensor_cores else "default"}
+    narrow = ConvProblem(x_shape=(2, 6, 9, 8), w_shape=(6, 1, 3, 3), groups=6, **settings | {"scale": False})
     return [
         ConvProblem(x_shape=(2, 16, 9, 8), w_shape=(70, 16, 3, 3), **settings),
-        ConvProblem(x_shape=(2, 6, 9, 8), w_shape=(6, 1, 3, 3), groups=6, **settings),
+        with_extras(narrow, Extras("float16", addend=True, factor=0.5)),
     ]

@@ -15,6 +15,8 @@ from miopy.db.records import ChoiceRecord, Setting
 from miopy.dispatch.arrays.host import HostBackend
 from miopy.dispatch.deferral import await_workers
 from miopy.dispatch.prepared import CallKey, Options
+from miopy.extras import Extras
+from miopy.problem import extras_of
 from miopy.search.background import crew, scheduler, turns
 from miopy.search.background.jobs import Stage
 from miopy.solvers import registry, universal
@@ -113,6 +115,19 @@ def test_a_problem_that_no_universal_kernel_takes_need_not_wait_either(handles):
     handle = handles()
     assert [convolve(handle, width, padding=2, padding_mode="reflect") for width in (20, 33)] == [PROVISIONAL] * 2
     assert handle.stats.compiles <= 1
+
+
+def test_extras_hold_on_the_universal_kernel_and_reach_the_workers(handles):
+    handle, x = handles(), random_array((1, 2, 20))
+    extras = Extras(input_activation=miopy.Activation("relu"), factor=0.5)
+    key = CallKey("forward", (x.shape, x.dtype), (W.shape, W.dtype), *[None] * 5, Options(), extras=extras)
+    for solver in (None, "DirectGeneral"):
+        call = prepared(handle._host, key, 0, may_defer=True)
+        assert call.executable.solver == solver
+        result = handle._host.run(call, {"x": x, "w": W}, None, None)
+        assert_within_bound(call.problem, {"x": x, "w": W}, result)
+        assert extras_of(call.problem) == extras
+        await_workers()
 
 
 def test_a_universal_kernel_that_a_driver_gets_wrong_serves_nothing(handles, monkeypatch):

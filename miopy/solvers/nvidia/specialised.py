@@ -144,4 +144,5 @@ def plan(
         seconds=seconds,
         max_registers=roles.registers,
     )
-    return Plan((launch,), {_MAPS: 256 * walkers})
+    # Records state the workspace, so it must not follow `walkers`.
+    return Plan((launch,), {_MAPS: 256 * walkers_of(device, roles, tiles)})

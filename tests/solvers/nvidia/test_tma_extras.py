@@ -1,11 +1,13 @@
 """The TMA kernel activates its input as it loads, and gathers its result's moments as it stores."""
 
+import random
+
 import pytest
 
 import miopy
 from miopy.extras import Extras
 from miopy.problem import with_extras
-from miopy.search.candidates import candidate_of
+from miopy.search.candidates import candidate_of, trusted_candidate
 from miopy.solvers import registry
 from tests.helpers.support import assert_within_bound, make_problem, random_tensors, run_solver
 from tools.fit import H100
@@ -72,3 +74,13 @@ def test_an_activation_that_would_fill_the_padding_gets_its_own_launch():
     for activation in (miopy.Activation("hard_sigmoid"), miopy.Activation("clip", lower=1)):
         problem = with_extras(plain, Extras(input_activation=activation))
         assert shared_launches(candidate_of(solver, miopy.Config(HALO), problem, H100).plan) == {"activate"}
+
+
+@pytest.mark.parametrize("w_shape", [(1024, 256, 1, 1), (128, 128, 3, 3)])
+def test_every_timing_of_the_plain_layer_still_holds(w_shape):
+    plain = make_problem((64, w_shape[1], 56, 56), w_shape, True, dtype="bfloat16", bias=True, residual=True)
+    problem = with_extras(plain, Extras("bfloat16", SILU, True, 0.5, True, "batch", "batch"))
+    for solver in map(registry.solver_named, ("ImplicitGemmHalo", "ImplicitGemmTma", "ImplicitGemmWgmma")):
+        space, generator = solver.space(plain, H100), random.Random(0)
+        for config in (solver.default_config(problem, H100), *(space.sample(generator) for _ in range(10))):
+            assert trusted_candidate(candidate_of(solver, config, plain, H100).timing(1), problem, H100)
