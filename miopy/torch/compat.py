@@ -147,6 +147,12 @@ def is_model_tensor(node: torch.fx.Node) -> bool:
     return is_static or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
 
 
+def likely_shape(example: Tensor) -> list[int]:
+    """With each symbol as it was in the first call, or else zero. Unlike comparing it, this adds no guard."""
+    sizes: Any = example.shape
+    return [each if isinstance(each, int) else each.node.hint or 0 for each in sizes]
+
+
 def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     from torch._inductor import list_mode_options
 

@@ -11,7 +11,9 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
-from miopy.torch import compat  # noqa: E402
+import miopy.torch  # noqa: E402
+from miopy.torch import compat, moments  # noqa: E402
+from miopy.torch.compiled import links  # noqa: E402
 from miopy.torch.fusion import norms, upsampling  # noqa: E402
 from tests.helpers.torch_support import (  # noqa: E402
     Block,
@@ -88,7 +90,8 @@ class Residual(nn.Module):
 @pytest.mark.usefixtures("without_code_generation")
 def test_norms_train_on_our_kernels_with_dynamic_shapes(monkeypatch):
     monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
-    ours = nn.Sequential(*map(Residual, (nn.BatchNorm2d(16), nn.GroupNorm(2, 16), nn.BatchNorm2d(16))))
+    monkeypatch.setattr(moments, "pay", lambda *form: True)
+    ours = nn.Sequential(*map(Residual, (nn.BatchNorm2d(16), nn.GroupNorm(2, 16))))
     theirs, compiled = copy.deepcopy(ours), torch.compile(ours, backend=BACKEND, fullgraph=True, dynamic=True)
     for stance, x in (("default", torch.randn(2, 16, 5, 6)), ("fail_on_recompile", torch.randn(3, 16, 7, 4))):
         with torch.compiler.set_stance(stance):
@@ -100,6 +103,18 @@ def test_norms_train_on_our_kernels_with_dynamic_shapes(monkeypatch):
     assert_close(ours.state_dict(), theirs.state_dict())
     names = operators_of(lambda: compiled(x).backward(x))
     assert not {name for name in names if name.startswith("aten::") and ("norm" in name or "sum" in name)}
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_a_norm_between_convolutions_takes_no_pass_of_its_own(monkeypatch):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    monkeypatch.setattr(moments, "pay", lambda *form: True)
+    monkeypatch.setattr(links, "deferring_pays", lambda x, w: True)
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.GroupNorm(2, 16), nn.SiLU(), nn.Conv2d(16, 16, 1, padding=1))
+    compiled, x = torch.compile(model, backend=BACKEND, fullgraph=True), torch.randn(2, 16, 5, 6)
+    assert_alike(compiled, model, x)
+    with torch.no_grad():
+        assert [row.fused for row in miopy.torch.report(compiled, x).rows][-1] == ("swish before",)
 
 
 @pytest.mark.usefixtures("without_code_generation")

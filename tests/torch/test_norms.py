@@ -71,6 +71,16 @@ def test_norms_over_channels():
         assert_right(Normed("unit", EPS, factor=48**0.5, activation=SWISH), x, last, ["gain"])
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_terms_for_a_convolution_to_apply(last):
+    normed, x = Normed("group", EPS, 4, gives_terms=True), torch.randn(2, 32, 6, 6) + 8
+    given = {"x": x, "gain": torch.randn(32), "shift": torch.randn(32)}
+    first, bound = norms.run(normed, given, x.dtype, last)
+    for scale, shift in (first, bound(*given.values()), normed.by_operators(given)):
+        found = x * scale[..., None, None] + shift[..., None, None]
+        torch.testing.assert_close(found.double(), exactly(normed, **given), rtol=2e-5, atol=2e-5)
+
+
 def test_odd_sizes_in_sixteen_bits_without_gain_or_shift():
     assert_right(Normed("group", EPS, 2), (torch.randn(2, 6, 37, 71) + 8).bfloat16(), False, [])
 

@@ -41,8 +41,12 @@ KERNEL void norm_terms(global const float *moments, global const bias_t *bias, g
         set_mean(running_mean + channel, kept * old_mean + momentum * (mean + first_bias));
         set_variance(running_variance + channel, kept * old_variance + momentum * (squares / (all.count - 1)));
 {% endif %}
-        terms[INVERSES + at] = inverse, terms[MEANS + at] = mean, terms[LOSTS + at] = lost;
-        terms[SCALES + at] = scale, terms[SHIFTS + at] = shifted;
+        if (ONLY_TERMS) {
+            terms[at] = scale, terms[TERMS + at] = fma(-mean, scale, shifted);
+        } else {
+            terms[INVERSES + at] = inverse, terms[MEANS + at] = mean, terms[LOSTS + at] = lost;
+            terms[SCALES + at] = scale, terms[SHIFTS + at] = shifted;
+        }
     }
     if (COUNTS && !item_id()) ++*count;
 }

@@ -61,6 +61,8 @@ class NormProblem:
     counts: bool = False
     # If "moments" is given, as norm_moments.cl writes it: its number of parts for all images together.
     given_parts: int = 0
+    # Whether "y" is only float32[2][batch][channels]: the scales and shifts that make the norm x * scale + shift.
+    only_terms: bool = False
 
     @property
     def is_over_planes(self) -> bool:
@@ -93,15 +95,16 @@ def plan(norm: NormProblem, device: Device) -> Plan:
         buffers = ("x", *affine, "y", "terms" if norm.keeps_terms else "y")
         return Plan((_launch("norm_channels", buffers, grid, norm, device, KEEPS_TERMS=norm.keeps_terms),))
     grid, parts = _planes(norm, device)
-    scratch = {} if norm.keeps_terms else {"terms": 20 * norm.terms_shape[1]}
+    scratch = {} if norm.keeps_terms or norm.only_terms else {"terms": 20 * norm.terms_shape[1]}
     launches = []
-    vectors = [norm.buffer(name, "terms") for name in VECTORS]
-    buffers = ("moments", *vectors, "count" if norm.counts else "terms", "terms")
+    vectors = [norm.buffer(name, "moments") for name in VECTORS]
+    buffers = ("moments", *vectors, "count" if norm.counts else "moments", "y" if norm.only_terms else "terms")
     sets = _sets(norm, norm.given_parts or parts, device)
     launches.append(_launch("norm_terms", buffers, sets, _bare(norm), device))
     buffers = ("x", "terms", "residual" if norm.has_residual else "y", "y")
     grid = _backwards(grid, device) if norm.given_parts else grid
-    launches.append(_launch("norm_apply", buffers, grid, norm, device, HAS_RESIDUAL=norm.has_residual))
+    if not norm.only_terms:
+        launches.append(_launch("norm_apply", buffers, grid, norm, device, HAS_RESIDUAL=norm.has_residual))
     return (Plan() if norm.given_parts else moments_plan(norm, device)) + Plan(tuple(launches), scratch)
 
 
@@ -188,6 +191,7 @@ def _merging(count: int, entries: int, device: Device, **sizes: int) -> _Grid:
 def _sets(norm: NormProblem, parts: int, device: Device) -> _Grid:
     images, members = (1, 1) if norm.kind == "batch" else (norm.batch, norm.channels // norm.groups)
     sizes = {"PARTS": parts // images, "GROUP_CHANNELS": members, "COUNTS": int(norm.counts)}
+    sizes["ONLY_TERMS"] = int(norm.only_terms)
     sizes["SHARE_BITS"] = _bits(images / (norm.batch * norm.positions * members))
     return _merging(images * norm.channels // members, parts // images * members, device, **sizes)
 

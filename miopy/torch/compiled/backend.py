@@ -3,20 +3,18 @@
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from miopy.errors import MiopyWarning
-from miopy.torch import compat, routing, settings, stock
-from miopy.torch.compiled import layouts, norms, operator, weights
-from miopy.torch.fusion import matcher, upsampling, views
+from miopy.torch import compat, routing, stock
+from miopy.torch.compiled import convolutions, layouts, links, norms, weights
+from miopy.torch.fusion import matcher
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.nodes import name_of
 from miopy.torch.fusion.norm_biases import hand_over_biases
-from miopy.torch.fusion.norm_launches import dense
 from miopy.torch.fusion.normed import Normed
 from miopy.torch.fusion.steps import PASSING, Fused
 from miopy.torch.fusion.written import AsWritten, replace_by_calls
@@ -43,9 +41,7 @@ def backend(
     calls = [(each, _call_of(each, ranks, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]
     ours = dict(zip(replace_by_calls(graph, calls), found, strict=True))
     layouts.restore_strides(graph, ours)
-    for node, match in ours.items():
-        if isinstance(match.fused, Normed) and "residual" in match.operands:
-            norms.fork(graph, node, ours)
+    links.link(graph, ours)
     for each in module.modules():  # Checkpoints and conditions have graphs of their own.
         if isinstance(each, fx.GraphModule):
             routing.retarget(each.graph, routing.STAND_INS)
@@ -86,41 +82,21 @@ def _call_of(match: Match, ranks: set[int], site: str, is_frozen: bool) -> Calla
     elif isinstance(fused, Fused) and compat.is_model_tensor(packed[0]) and layouts.example_of(packed[0]).is_cpu:
         options |= {"site": site}
 
-    def fused_call(*tensors: Any, forks: bool = False) -> Any:
-        if not all(isinstance(each, Tensor) and compat.is_plain_when_traced(each) for each in tensors):
-            return as_written(*tensors)
-        given, x = dict(zip(roles, tensors, strict=True)), tensors[0]
-        if stock.must_run(x, None, None) or x.is_meta or compat.is_transformed():
-            return as_written(*tensors)
-        last, trains = x.dim() - 2 in ranks, settings.wants_gradient(tensors)
-        if isinstance(fused, Normed):
-            result = norms.call(fused, given, dtype, last or is_channels_last(x, x), forks)
-            return as_written(*tensors) if result is None else result
-        if not trains and (result := _convolution(fused, given, last, options)) is not None:
-            return result
-        is_image = last and not fused.is_linear and 1 < fused.rank == x.dim() - 2
-        return as_written(layouts.plainly_channels_last(x) if is_image else x, *tensors[1:])
+    def fused_call(first: Any, *others: Any, measures: str = "", **linked: Any) -> Any:
+        deferred = first if isinstance(first, norms.Deferred) else None
+        tensors = (x := deferred.x if deferred else first, *others)
+        is_plain = all(isinstance(each, Tensor) and compat.is_plain_when_traced(each) for each in tensors)
+        if is_plain and not (stock.must_run(x, None, None) or x.is_meta or compat.is_transformed()):
+            given, last = dict(zip(roles, tensors, strict=True)), x.dim() - 2 in ranks
+            if isinstance(fused, Normed):
+                result = norms.call(fused, given, dtype, last or is_channels_last(x, x), **linked)
+            else:
+                chosen = options | ({"measures": measures} if measures else {})
+                result = convolutions.call(fused, given, last, chosen, deferred)
+            if result is not None:
+                return result
+            if last and isinstance(fused, Fused) and not fused.is_linear and 1 < fused.rank == x.dim() - 2:
+                x = layouts.plainly_channels_last(x)
+        return as_written(deferred.applied() if deferred else x, *others)
 
     return fused_call
-
-
-def _convolution(fused: Fused, given: dict[str, Tensor], last: bool, options: dict[str, Any]) -> Any:
-    x, w, dtype = given["x"], given["w"], settings.autocast_type(given["x"])
-    if not views.exist(fused, given) or (fused.is_linear and not views.linear_pays(x, w)):
-        return None
-    if not fused.suits(views.of_operands(fused, given), dtype):
-        return None
-    last = last or fused.is_linear or is_channels_last(x, w)
-    fused, factors = replace(fused, channels_last=last, follows_group_norm=False), fused.upsampling
-    if factors:
-        fused = fused.without_upsampling(x, w)
-        if fused.extra:
-            given["w"] = upsampling.summed_taps(w, factors, fused.groups, last)
-        else:
-            given["x"] = upsampling.upsampled(x, factors)
-    # Inductor fuses these copies with what comes before them. Weights that get packed need none.
-    for role in ("x", "residual", "addend", *(() if "site" in options else ("w",))):
-        if role in given:
-            is_image = not fused.is_linear or (fused.gives_images and role not in ("x", "w"))
-            given[role] = dense(given[role].to(dtype), last and is_image)
-    return torch.ops.miopy.fused.default([*given.values()], operator.spelled(fused, [*given], **options))

@@ -1,18 +1,34 @@
 """A norm as our operators, while a graph is traced for its gradients."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from miopy.torch import settings
+from miopy.activation import Activation
+from miopy.torch import activations, settings
 from miopy.torch.compiled import operator
 from miopy.torch.fusion.norm_gradients import Gradients
 from miopy.torch.fusion.norm_launches import backend_of, dense
 from miopy.torch.fusion.normed import RUNNING, WHOLE, Normed
 from miopy.torch.fusion.norms import pays
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A norm's result, for the convolution that reads it to work out. The terms are for each image and channel."""
+
+    x: Tensor
+    scale: Tensor
+    shift: Tensor
+    activation: Activation | None
+
+    def applied(self) -> Tensor:
+        shape = (*self.scale.shape, *[1] * (self.x.dim() - 2))
+        normed = self.x * self.scale.view(shape) + self.shift.view(shape)
+        return activations.activated(normed, *activations.spelled(self.activation)).to(self.x.dtype)
 
 
 def is_ours(normed: Normed, result: Tensor) -> bool:
@@ -25,7 +41,15 @@ def is_ours(normed: Normed, result: Tensor) -> bool:
     return not (trains and backend_of(torch.empty(0, device=result.device)).engine.device.is_untried)
 
 
-def call(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool, forks: bool) -> Any:
+def call(
+    normed: Normed,
+    given: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    last: bool,
+    moments: Tensor | None = None,
+    forks: bool = False,
+    defers: bool = False,
+) -> Any:
     """`dtype` is that of PyTorch's result. It gives None where Inductor should do the work."""
     x, normed = given["x"], replace(normed, channels_last=last)
     trains = normed.kind == "batch" or "bias" in given or settings.wants_gradient(given.values())
@@ -35,11 +59,14 @@ def call(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: 
         dtype = settings.autocast_type(x)
     elif {dtype, given.get("residual", x).dtype} != {x.dtype}:  # Inductor would fuse the casts with what comes next.
         return None
+    given = given if moments is None else {**given, "moments": moments}
     roles = sorted(given, key=RUNNING.__contains__)
     tensors = [dense(given[role], last) if role in WHOLE else given[role] for role in roles]
     if trains:
         return _Training.apply(normed, roles, dtype, forks, *tensors)  # type: ignore[no-untyped-call]
-    return torch.ops.miopy.fused.default(tensors, operator.spelled(normed, roles, dtype=operator.name_of_type(dtype)))
+    normed = replace(normed, gives_terms=defers and last and dtype == x.dtype)
+    result = torch.ops.miopy.fused.default(tensors, operator.spelled(normed, roles, dtype=operator.name_of_type(dtype)))
+    return Deferred(tensors[0], result[0], result[1], normed.activation) if normed.gives_terms else result
 
 
 class _Training(torch.autograd.Function):
@@ -63,19 +90,3 @@ class _Training(torch.autograd.Function):
         gradients = torch.ops.miopy.norm_gradients.default([dy, *ctx.saved_tensors, *more], spelling)
         found = {"residual": dy} | dict(zip(Gradients(normed, roles, False, bool(more)).gives, gradients, strict=True))
         return None, None, None, None, *map(found.get, roles)
-
-
-def fork(graph: fx.Graph, node: fx.Node, ours: Collection[fx.Node]) -> None:
-    """Gives each of two readers of a residual norm its own result. Ours are known not to write to it."""
-    readers = list(node.users)
-    if len(readers) != 2 or any(each not in ours for each in readers):
-        return
-    node.kwargs = {"forks": True}
-    for place, reader in enumerate(readers):
-        with graph.inserting_after(node):
-            branch = graph.call_function(_branch, (node, place))
-        reader.replace_input_with(node, branch)
-
-
-def _branch(results: Any, place: int) -> Any:
-    return results[place] if isinstance(results, tuple) else results

@@ -3,7 +3,7 @@
 import functools
 import json
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from miopy.dispatch.prepared import remember
 from miopy.torch import activations, compat, observing
 from miopy.torch.fusion import norm_gradients, norms, views
 from miopy.torch.fusion.norm_launches import dense, dense_form
-from miopy.torch.fusion.norm_vetting import is_trusted
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.steps import Fused, Step
 from miopy.torch.sites import Shortcut, Site
@@ -51,15 +50,17 @@ class _Norm(Site):
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
         normed, roles, options = _parsed(self._spelling)
         given, dtype = dict(zip(roles, tensors, strict=True)), getattr(torch, options["dtype"])
-        if not self._trains and not is_trusted(normed, given, dtype, normed.channels_last):
-            return dense(normed.by_operators(given).to(dtype), normed.channels_last), None
         if not self._trains:
-            return norms.run(normed, given, dtype, normed.channels_last)
+            result, bound = norms.run(normed, given, dtype, normed.channels_last)
+            if result is None:
+                result = normed.by_operators(given)
+                result = result if normed.gives_terms else dense(result.to(dtype), normed.channels_last)
+            return result, bound
         launches = norm_gradients.forward_launches(normed, given, dtype, normed.channels_last)
         shortcut = norm_gradients.adapted(lambda *each: tuple(launches(*each)), given, normed.channels_last)
         if observing.observer:
             observing.observer.norm(normed, given)
-        return shortcut(*tensors), None if observing.observer else shortcut
+        return shortcut(*tensors), shortcut
 
 
 def _gradients(spelling: str) -> norm_gradients.Gradients:
@@ -88,15 +89,32 @@ def _fused(spelling: str) -> Callable[..., Any]:
     return run
 
 
+def _with_moments(spelling: str) -> Callable[..., Any]:
+    fused, options = _fused(spelling), _parsed(spelling)[2]
+
+    def run(*tensors: Tensor) -> Any:
+        moments = _room_for_moments(tensors, options)
+        return fused(*tensors, moments), moments
+
+    return run
+
+
+def _room_for_moments(tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
+    x, w = tensors[:2]
+    return x.new_empty((1 if options["measures"] == "batch" else x.shape[0], 1, w.shape[0], 4), dtype=torch.float32)
+
+
 def _empty(x: Tensor, forms: Iterable[Any]) -> list[Tensor]:
     return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in forms]
 
 
 def _fake_fused(tensors: list[Tensor], spelling: str) -> Tensor:
     fused, roles, _ = _parsed(spelling)
+    if isinstance(fused, Normed) and fused.gives_terms:
+        return tensors[0].new_empty((2, *tensors[0].shape[:2]), dtype=torch.float32)
     if isinstance(fused, Normed):
         return _fake_norm(tensors, [], spelling)[0]
-    x, w, *_ = views.of_operands(fused, dict(zip(roles, tensors, strict=True))).values()
+    x, w, *_ = views.of_operands(fused, dict(zip(roles, tensors, strict=False))).values()
     result: Tensor = views.of_result(
         fused, *_empty(x, [dense_form(fused.result_shape(x, w), x.dtype, fused.channels_last)])
     )
@@ -144,6 +162,11 @@ def _define(schema: str, runner: Callable[[str], Callable[..., Any]], fake: Call
 
 
 _define("fused(Tensor[] tensors, str spelling) -> Tensor", _fused, _fake_fused)
+_define(
+    "fused_with_moments(Tensor[] tensors, str spelling) -> (Tensor, Tensor)",
+    _with_moments,
+    lambda tensors, spelling: (_fake_fused(tensors, spelling), _room_for_moments(tensors, _parsed(spelling)[2])),
+)
 _define(
     "norm(Tensor[] tensors, Tensor(a!)[] running, str spelling) -> (Tensor, Tensor)",
     lambda spelling: _Norm(spelling, trains=True).run,

@@ -54,8 +54,8 @@ def launches(
     backend: ArrayBackend, plan: Plan, names: Sequence[str], results: Mapping[str, Form], changed: Collection[str] = ()
 ) -> Launches:
     """The tensors that are `changed` must be such that one element is read at a time."""
-    backend.refuse_if_capturing()
-    executable = Executable(plan, backend.engine.compiler)
+    with backend.engine.runtime.beside_capture() if backend.is_capturing() else contextlib.nullcontext():
+        executable = Executable(plan, backend.engine.compiler)
     make = _on_cuda if backend.engine.device.launcher == "cuda" else _through_opencl
     return make(backend, executable, names, results, changed)
 

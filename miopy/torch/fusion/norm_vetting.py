@@ -18,32 +18,30 @@ _TOLERANCE = 0.03
 
 
 def is_trusted(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool) -> bool:
-    engine, trains = backend_of(given["x"]).engine, settings.wants_gradient(given.values())
+    """For training."""
+    engine, problem = backend_of(given["x"]).engine, normed.problem(given, dtype, last)
     if not engine.device.is_untried:
         return True
-    problem = normed.problem(given, dtype, last)
-    plan = norms.plan(replace(problem, keeps_terms=trains), engine.device)
-    plan += norms.gradient_plan(problem, engine.device) if trains else plan
-
-    def is_right() -> bool:
-        # The hooks hide the trial from a checkpoint, which counts what is saved.
-        hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(given["x"].device.type, enabled=False),
-            hidden,
-        ):
-            pairs = _trial(normed, _samples(normed, given, problem.positions, last), dtype, last, trains)
-            return all((ours - theirs.float()).norm() <= _TOLERANCE * theirs.float().norm() for ours, theirs in pairs)
-
-    return engine.finder.vetting.accepts(f"the {normed.kind} norm", plan, is_right)
+    plan = norms.plan(replace(problem, keeps_terms=True), engine.device)
+    if settings.wants_gradient(given.values()):
+        plan += norms.gradient_plan(problem, engine.device)
+    return engine.finder.vetting.accepts(f"the {normed.kind} norm", plan, lambda: agrees(normed, given, dtype, last))
 
 
-def _samples(normed: Normed, given: Mapping[str, Tensor], positions: int, last: bool) -> dict[str, Tensor]:
+def agrees(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool) -> bool:
+    """On data of its own, and in its gradients too if these tensors want any."""
+    normed, x, trains = replace(normed, gives_terms=False), given["x"], settings.wants_gradient(given.values())
+    # The hooks hide the trial from a checkpoint, which counts what is saved.
+    hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(x.device.type, enabled=False), hidden:
+        pairs = _trial(normed, _samples(normed, given, last), dtype, last, trains)
+        return all((ours - theirs.float()).norm() <= _TOLERANCE * theirs.float().norm() for ours, theirs in pairs)
+
+
+def _samples(normed: Normed, given: Mapping[str, Tensor], last: bool) -> dict[str, Tensor]:
     """Small ones, for which the vectors are as wide."""
     generator, channels = torch.Generator().manual_seed(0), given["x"].shape[normed.axis]
-    positions = 37 * widest(16, positions)
+    positions = 37 * widest(16, given["x"][0].numel() // channels)
     whole = (2, channels, positions) if normed.axis == 1 else (2, positions, channels)
     shapes = dict.fromkeys(WHOLE, whole) | {"count": ()}
     along = (channels, 1) if normed.kind == "unit" else (channels,)

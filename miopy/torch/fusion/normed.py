@@ -46,6 +46,9 @@ class Normed:
     residual_leads: bool = False
     # How the result lies, unless that follows PyTorch. It does not bear on norms over the last axis.
     channels_last: bool | None = None
+    # In place of its result it gives float32 [2, N, C]: the scales and shifts that make it x * scale + shift, less the
+    # activation. Only for a "group" norm with no bias, residual or gradient.
+    gives_terms: bool = False
 
     @property
     def axis(self) -> int:
@@ -91,6 +94,7 @@ class Normed:
             momentum=self.momentum,
             counts="count" in given,
             given_parts=given["moments"].numel() // (4 * channels) if "moments" in given else 0,
+            only_terms=self.gives_terms,
         )
 
     def by_operators(self, given: Mapping[str, Tensor]) -> Tensor:
@@ -98,6 +102,12 @@ class Normed:
         wide = torch.promote_types(given["x"].dtype, torch.float32)
         x, bias, gain, shift, residual = (given[role].to(wide) if role in given else None for role in DIFFERENTIABLE)
         assert x is not None
+        if self.gives_terms:
+            groups = self.groups or x.shape[1]
+            spread = torch.var_mean(x.reshape(len(x), groups, -1), 2, correction=0)
+            variance, mean = (each.repeat_interleave(x.shape[1] // groups, 1) for each in spread)
+            scale = (variance + self.eps).rsqrt() * (1 if gain is None else gain)
+            return torch.stack([scale, (0 if shift is None else shift) - mean * scale])
         x = x.contiguous() if bias is None else x.contiguous() + bias.view(-1, *[1] * (x.dim() - 2))
         if self.kind == "batch":
             y = functional.batch_norm(x, None, None, gain, shift, True, 0, self.eps)

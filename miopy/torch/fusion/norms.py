@@ -1,7 +1,7 @@
 """A norm that takes statistics, with its residual and its activation, as one call."""
 
+import functools
 import math
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,17 +9,11 @@ import torch
 from torch import Tensor
 
 from miopy import dtypes
-from miopy.dispatch.arrays.backend import ArrayBackend
-from miopy.dispatch.engine import Engine
-from miopy.dispatch.prepared import PreparedCall, remember
-from miopy.runtime.executable import Executable
-from miopy.solvers.common.copying import StridedView
 from miopy.solvers.generic import norms
-from miopy.torch import live, observing, settings
-from miopy.torch.binding import Binding
+from miopy.torch import kernel_calls, live, observing, settings
 from miopy.torch.fusion import norm_gradients
 from miopy.torch.fusion.norm_launches import backend_of, dense
-from miopy.torch.fusion.norm_vetting import is_trusted
+from miopy.torch.fusion.norm_vetting import agrees, is_trusted
 from miopy.torch.fusion.normed import RUNNING, TYPES, WHOLE, Normed
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
@@ -29,8 +23,6 @@ __all__ = ["NormStep", "Normed", "pays", "run", "run_in_training"]
 
 # On the CPU, PyTorch is done with fewer elements in the time that a launch takes.
 LEAST_ON_CPU = 3 << 18
-
-_calls: weakref.WeakKeyDictionary[Engine, dict[Any, PreparedCall]] = weakref.WeakKeyDictionary()
 
 
 def pays(normed: Normed, x: Tensor, trains: bool = False) -> bool:
@@ -52,7 +44,9 @@ class NormStep(Site):
     def __init__(self, normed: Normed, roles: Sequence[str], as_written: Callable[..., Any]) -> None:
         super().__init__()
         self._normed, self._roles, self._as_written = normed, roles, as_written
-        if "moments" in roles:
+        if normed.gives_terms:
+            self._as_written = lambda *tensors: normed.by_operators(dict(zip(roles, tensors, strict=True)))
+        elif "moments" in roles:
             written = live.getter([place for place, role in enumerate(roles) if role != "moments"])
             self._as_written = lambda *tensors: as_written(*written(tensors))
 
@@ -62,10 +56,11 @@ class NormStep(Site):
             return self._as_written(*tensors), None
         trains = settings.wants_gradient(tensors)
         form = self._form(given) if normed.suits(given) and pays(normed, tensors[0], trains) else None
-        if form is None or not is_trusted(normed, given, *form):
+        if form is None:
             return self._as_written(*tensors), self._as_written
         is_plain = normed.kind != "batch" and "bias" not in given and not trains
-        return (run if is_plain else run_in_training)(normed, given, *form)
+        result, shortcut = (run if is_plain else run_in_training)(normed, given, *form)
+        return (self._as_written(*tensors), None) if result is None else (result, shortcut)
 
     def _form(self, given: Mapping[str, Tensor]) -> tuple[torch.dtype, bool] | None:
         """The result's type, and whether its channels lie last.
@@ -73,6 +68,8 @@ class NormStep(Site):
         PyTorch's depend on its version, the device and autocast. A corner of the input shows them.
         """
         normed, x = self._normed, given["x"]
+        if normed.gives_terms:
+            return x.dtype, _is_channels_last(x)
         axis = normed.axis % x.dim()
         corner = tuple(slice(None if each == axis else 2) for each in range(x.dim()))
         with torch.no_grad():
@@ -98,41 +95,36 @@ def _is_channels_last(x: Tensor) -> bool:
 
 def run_in_training(
     normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool
-) -> tuple[Tensor, Shortcut | None]:
+) -> tuple[Any, Shortcut | None]:
     """As `run`, for a norm that needs gradients, writes to running statistics, or has a bias."""
+    if not is_trusted(normed, given, dtype, last):
+        return None, None
     forward = norm_gradients.forward_launches(normed, given, dtype, last)
     shortcut = norm_gradients.adapted(norm_gradients.Node(normed, [*given], last).around(forward), given, last)
     if (observer := observing.observer) is not None:
         observer.norm(normed, given)
-    return shortcut(*given.values()), None if observer else shortcut
+    return shortcut(*given.values()), shortcut
 
 
-def run(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool) -> tuple[Tensor, Bound | None]:
-    """The result has this type. With `last`, its second axis is the fastest in memory."""
+def run(normed: Normed, given: Mapping[str, Tensor], dtype: torch.dtype, last: bool) -> tuple[Any, Bound | None]:
+    """The result has this type, and with `last` its second axis is the fastest in memory. None if no kernel serves."""
     orders = {role: last and role in WHOLE for role in given}
     operands = {role: _source(place, given[role], orders[role]) for place, role in enumerate(given)}
     tensors, backend = live.operands_of(operands, [*given.values()]), backend_of(given["x"])
     arrays = {role: as_laid_out(each, orders[role]) for role, each in tensors.items()}
-    call = _prepared(backend, normed.problem(given, dtype, last), tuple(arrays["x"].shape))
+    problem, shape = normed.problem(given, dtype, last), tuple(arrays["x"].shape)
+    is_right = functools.partial(agrees, normed, given, dtype, last)
+    if normed.gives_terms:
+        shape, dtype, last = (2, problem.batch, problem.channels), torch.float32, False
+    name, form = f"{normed.kind}_norm", (shape, dtypes.dtype_name("result", dtype))
+    plan = functools.partial(norms.plan, problem, backend.engine.device)
+    if (call := kernel_calls.prepared(backend, name, problem, form, plan, lambda _: is_right())) is None:
+        return None, None
     result = as_result(backend.run(call, arrays, None, None), last)
     if (observer := observing.observer) is not None:
         observer.norm(normed, given)
-        return result, None
-    form = (result.shape, result.stride(), result.dtype)
-    return result, Bound(Binding(backend, weakref.ref(call), f"miopy::{normed.kind}_norm", last, form), operands)
+    return result, Bound(kernel_calls.binding_of(backend, call, name, last, result), operands)
 
 
 def _source(place: int, tensor: Tensor, last: bool) -> int | live.Source:
     return place if dense(tensor, last) is tensor else lambda tensors: dense(tensors[place], last)
-
-
-def _prepared(backend: ArrayBackend, problem: Any, shape: tuple[int, ...]) -> PreparedCall:
-    engine = backend.engine
-    known = _calls.setdefault(engine, {})
-    if (call := known.get((problem, shape))) is None:
-        backend.refuse_if_capturing()
-        executable = Executable(norms.plan(problem, engine.device), engine.compiler)
-        form = (shape, StridedView.dense("y", problem.out_dtype, shape).strides, math.prod(shape))
-        call = PreparedCall(problem, executable, {}, "y", *form, dtypes.NUMPY[problem.out_dtype], "float32")
-        remember(known, (problem, shape), call)
-    return call
