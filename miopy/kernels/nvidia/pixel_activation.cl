@@ -54,7 +54,9 @@ INLINE bool is_in_source(Sizes sizes, Corner corner, uindex_t line) {
 }
 
 // A work-item takes the same 16 bytes of channels on each of its lines.
-INLINE void activate_pixels(Ring ring, local uchar *slots, InputVectors vectors, Sizes sizes, Corner corner, uint id) {
+{# Inlined beside the stand-ins' barriers, this is miscompiled by PoCL. #}
+{{ "INLINE" if SPECIALISED else "static __attribute__((noinline))" }} void activate_pixels(
+    Ring ring, local uchar *slots, InputVectors vectors, Sizes sizes, Corner corner, uint id) {
     const index_t channel = corner.channel + id % LINE_PIECES * (16 / ELEMENT_BYTES);
     InputTerms terms;
 {% if INPUT_TERMS %}
@@ -83,7 +85,7 @@ INLINE void activate_pixels(Ring ring, local uchar *slots, InputVectors vectors,
             if (wanted[i]) *pieces[i] = held[i];
     }
     publish_tiles();
-    if (SPECIALISED) sync_warp();
+    {{ "sync_warp();" if SPECIALISED else "" }}
     if (id % 32 == 0) arrive(filled_signal(ring));
 }
 {% endif %}
