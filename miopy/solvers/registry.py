@@ -31,6 +31,7 @@ from miopy.solvers.generic.im2col_gemm import Im2ColGemm
 from miopy.solvers.generic.implicit_gemm import ImplicitGemm
 from miopy.solvers.generic.sub_up_sample import SubUpSample
 from miopy.solvers.generic.winograd import Winograd
+from miopy.solvers.nvidia.depthwise_rolling import DepthwiseRolling
 from miopy.solvers.nvidia.depthwise_toeplitz import DepthwiseToeplitz
 from miopy.solvers.nvidia.few_channels import FewChannels
 from miopy.solvers.nvidia.gemm_tma import ImplicitGemmHalo, ImplicitGemmTma
@@ -48,6 +49,7 @@ _BUILT_IN: tuple[Solver, ...] = (
     MergedPhases(),
     SmallGroups(),
     DepthwiseToeplitz(),
+    DepthwiseRolling(),
     DirectChannelsLast(),
     DirectChannelsFirst(),
     DirectGradient(),

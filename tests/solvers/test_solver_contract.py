@@ -86,7 +86,8 @@ def test_random_problems_and_configs_on_tensor_cores(as_hopper, name, generator)
     if name in HOPPER_ONLY and not as_hopper.device.tensor_architecture.has("wgmma"):
         pytest.skip("wgmma needs a Hopper GPU")
     types = ("float16", "float16", "bfloat16", "int8", "uint8", "float32", "float8_e4m3fn")
-    check_random_case(as_hopper, name, generator, types=types, math=generator.choice(["tf32", "bf16"]))
+    dense = {"stride": 1, "dilation": 1, "padding_mode": "zeros"} if name.startswith("Depthwise") else {}
+    check_random_case(as_hopper, name, generator, types=types, math=generator.choice(["tf32", "bf16"]), **dense)
 
 
 @pytest.mark.parametrize("name", ["ImplicitGemmMma", "ImplicitGemmWgmma"])

@@ -32,6 +32,11 @@ def memory_seconds(device: Device, moved_bytes: float) -> float:
     return device.launch_seconds + memory_bytes(moved_bytes) / device.nominal_bandwidth
 
 
+def activation_slots(problem: ConvProblem) -> int:
+    """About how many issue slots of a GPU one result's activation takes. An exponential or a quotient counts eight."""
+    return {None: 0, "elu": 24, "mish": 24, "swish": 16, "gelu": 16}.get(problem.activation, 2)
+
+
 def least_bytes(problem: ConvProblem) -> float:
     """Each operand read once, and the result written once."""
     moved = {name: float(problem.bytes_of(name)) for name in (*problem.operands, problem.result)}

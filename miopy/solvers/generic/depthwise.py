@@ -13,7 +13,8 @@ from miopy.solvers.common.geometry import geometry_of
 from miopy.solvers.common.grid import ceil_div, item_launch
 from miopy.solvers.common.packing import PACKED, packed_by_tap
 from miopy.solvers.common.sliding_window import SlidingWindow, sliding_window_of, why_no_window
-from miopy.solvers.generic.depthwise_cost import gpu_seconds, rough_seconds
+from miopy.solvers.generic import depthwise_cost
+from miopy.solvers.generic.depthwise_cost import aligned_runs, rough_seconds
 from miopy.solvers.generic.depthwise_weights import gradient_plan, gradient_space
 from miopy.solvers.space import Config, Space, at_most, covering
 
@@ -40,7 +41,7 @@ class Depthwise(Solver):
             choices = {"width": list(covering(widths, along_w.count))}
         if problem.result in ("w", "b"):
             return gradient_space(problem, window, choices)
-        choices["item_h"] = list(covering((1, 2, 4), window.slides[1].count))
+        choices["item_h"] = list(covering((1, 2, 4) if device.is_cpu else (1, 2, 4, 7), window.slides[1].count))
         choices["item_w"] = list(covering((1, 2, 4, 7, 8, 14), along_w.count))
         choices |= {"unrolling": [0, 1, 2], "pack": [0, 1] if window.across_channels else [0]}
         return Space(choices, lambda config: _allows(window, device, config))
@@ -56,16 +57,26 @@ class Depthwise(Solver):
             wish = {"width": width, "column_splits": columns, "row_splits": math.ceil(wanted / items)}
             return space.first_legal(wish, {"row_splits": 1}, {"column_splits": 1})
         if not device.is_cpu:
-            packing = 0 if problem.packed_weights else 1.5 * device.launch_seconds
-            # Tuning all but always ends at pairs of channels, or single elements, and few accumulators.
-            lanes = at_most(space.choices["width"], 2 if across else 1)
-            modest = (each for each in space if each.width == lanes and each.item_h * each.item_w <= 16)
-            if (registers := device.architecture.item_registers) and window.mean_taps * lanes > registers / 3:
-                modest = (each for each in modest if each.unrolling < 2)  # It would hold the whole filter.
-            return min(modest, key=lambda config: gpu_seconds(problem, window, device, config) + config.pack * packing)
+            return min(self.shortlist(problem, device), key=lambda each: each[0])[1]
         item_w = 2 if not across else 7 if along_w.count % 7 == 0 else 4
         wish = {"width": width, "item_w": item_w, "unrolling": 1, "pack": 1}
         return space.first_legal(wish, {"item_w": min(item_w, 4)}, {"unrolling": 0})
+
+    def shortlist(self, problem: ConvProblem, device: Device) -> list[tuple[float, Config]]:
+        """The configs that a GPU's default is chosen from, with the cost model's seconds for each."""
+        if problem.result in ("w", "b"):
+            return []
+        window, space = sliding_window_of(problem), self.space(problem, device)
+        packing = 0 if problem.packed_weights else 1.5 * device.launch_seconds
+        # Tuning all but always ends at pairs of channels, or single elements, and few accumulators.
+        lanes = at_most(space.choices["width"], 2 if window.across_channels else 1)
+        modest = (each for each in space if each.width == lanes and each.item_h * each.item_w * lanes <= 32)
+        if (registers := device.architecture.item_registers) and window.mean_taps * lanes > registers / 3:
+            modest = (each for each in modest if each.unrolling < 2)  # It would hold the whole filter.
+        return [(_gpu_seconds(problem, window, device, each) + each.pack * packing, each) for each in modest]
+
+    def work(self, problem: ConvProblem, device: Device, config: Config) -> depthwise_cost.Work:
+        return depthwise_cost.work_of(problem, sliding_window_of(problem), device, config)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         if problem.result in ("w", "b"):
@@ -82,6 +93,7 @@ class Depthwise(Solver):
         )
         items = items * ceil_div(along_w.count, config.item_w * (1 if across else config.width))
         items //= config.width if across else 1
+        source_run, result_run = aligned_runs(problem, window, device, config)
         launch = item_launch(
             "depthwise",
             (problem.operands[0], weights, *epilogue.buffers),
@@ -98,14 +110,21 @@ class Depthwise(Solver):
                 "WINDOW_TAP_STEP": along_w.tap_step,
                 "MOST_TAPS_W": max(along_w.most_taps, 1),
                 "ACROSS_CHANNELS": across,
+                "SOURCE_RUN": source_run,
+                "RESULT_RUN": result_run,
+                "LEAD": along_w.phases[0].origin % source_run,
                 "WEIGHTS_ADJACENT": window.has_adjacent_weights(config.width),
             },
             sizes=window.sizes() | {"ITEMS": items},
             context=window.context(problem) | {"w_dtype": w_dtype, "epilogue": epilogue},
             wide=window.wide,
-            seconds=(rough_seconds if device.is_cpu else gpu_seconds)(problem, window, device, config),
+            seconds=(rough_seconds if device.is_cpu else _gpu_seconds)(problem, window, device, config),
         )
         return packing + Plan((launch,)) + border_plan(problem, device)
+
+
+def _gpu_seconds(problem: ConvProblem, window: SlidingWindow, device: Device, config: Config) -> float:
+    return depthwise_cost.seconds(depthwise_cost.work_of(problem, window, device, config), device)
 
 
 def _allows(window: SlidingWindow, device: Device, config: Config) -> bool:

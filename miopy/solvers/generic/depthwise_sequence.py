@@ -128,6 +128,8 @@ def _seconds(problem: ConvProblem, device: Device, config: Config) -> float:
         return compute_seconds(device, problem.flops, 0.02) + traffic
     run, taps = config.vectors * 16 // dtypes.size_of(problem.dtype), window.patch
     slots = 80 + 1.2 * run * taps + 4 * window.slides[2].span(run) + 6 * taps
+    if window.slides[2].result_size % (run // config.vectors):  # A warp with a row's end goes by the element there.
+        slots += 500 * min(32 / _row_items(problem, config), 1)
     items = _rows(window) * _row_items(problem, config)
     busy, chain = window.groups * items * slots / (128 * device.compute_units), 2 * slots
     if problem.result == "w":

@@ -32,7 +32,7 @@ def gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:
     items *= depth.most_taps * height.most_taps * ceil_div(along_w.most_taps, tap_block)
     idle = max(device.compute_units * (1 if device.is_cpu else 512) / items, 1)
     # Measured against the other solvers' estimates on an H100.
-    slowness = 1 if device.is_cpu or problem.result == "b" else 1.5
+    slowness = 1 if device.is_cpu or problem.result == "b" else 1.5 if across else 3
     launch = item_launch(
         "depthwise_weights",
         (*problem.operands, *epilogue.buffers),

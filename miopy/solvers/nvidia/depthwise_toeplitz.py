@@ -21,14 +21,7 @@ class DepthwiseToeplitz(Solver):
     name = "DepthwiseToeplitz"
 
     def why_not(self, problem: ConvProblem, device: Device) -> str | None:
-        if reason := staged_tiles.why_not_planar_halves(problem, device):
-            return reason
-        window = sliding_window_of(problem)
-        if window.channels > 1 or window.filters > 1 or problem.padding_mode != "zeros":
-            return "it needs one channel and one filter in a group, and zeros for padding"
-        if any(slide.step > 1 or slide.tap_step > 1 or slide.most_taps > _MOST_TAPS for slide in window.slides):
-            return f"it needs a stride and a dilation of 1, and at most {_MOST_TAPS} taps on an axis"
-        return None
+        return why_not_banded(problem, device, _MOST_TAPS)
 
     def traits(self, problem: ConvProblem) -> Traits:
         return Traits(padded_filters=True)
@@ -69,6 +62,17 @@ class DepthwiseToeplitz(Solver):
             seconds=_seconds(window, device, config),
         )
         return Plan((launch,))
+
+
+def why_not_banded(problem: ConvProblem, device: Device, most_taps: int) -> str | None:
+    if reason := staged_tiles.why_not_planar_halves(problem, device):
+        return reason
+    window = sliding_window_of(problem)
+    if window.channels > 1 or window.filters > 1 or problem.padding_mode != "zeros":
+        return "it needs one channel and one filter in a group, and zeros for padding"
+    if any(slide.step > 1 or slide.tap_step > 1 or slide.most_taps > most_taps for slide in window.slides):
+        return f"it needs a stride and a dilation of 1, and at most {most_taps} taps on an axis"
+    return None
 
 
 def _groups(window: SlidingWindow, config: Config) -> int:
