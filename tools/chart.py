@@ -1,17 +1,21 @@
-"""Draws docs/h100.svg from the tables under "NVIDIA H100" in docs/performance.md: `python -m tools.chart`."""
+"""Draws docs/h100.svg from the table under "NVIDIA H100" in docs/performance.md: `python -m tools.chart`."""
 
 import math
-import re
 from pathlib import Path
 
-_DOCS = Path(__file__).parents[1] / "docs"
+PERFORMANCE = Path(__file__).parents[1] / "docs" / "performance.md"
 _LABELS, _PER_DOUBLING, _ROW = 420, 64, 16
 
 
+def rows_of(text: str) -> list[list[str]]:
+    """The cells of the section's first table."""
+    table = text.split("### NVIDIA H100\n")[1].split("--:|\n")[1].split("\n\n")[0]
+    return [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+
+
 def main() -> None:
-    section = (_DOCS / "performance.md").read_text().split("### NVIDIA H100\n")[1].split("\n### ")[0]
-    rows = re.findall(r"(?m)^\| ([^|]+) \| [\d,]+ \| [\d,]+ \| \*\*([\d.]+)\*\*", section)
-    ticks, bottom = (0.5, 1, 2, 4, 8, 16, 32), _ROW * (len(rows) + 2)
+    rows = [(label, ratio) for label, _, _, ratio, *_ in rows_of(PERFORMANCE.read_text()) if ratio]
+    ticks, bottom = (0.5, 1, 2, 4, 8, 16, 32, 64), _ROW * (len(rows) + 2)
 
     def x(ratio: float) -> float:
         return round(_LABELS + _PER_DOUBLING * math.log2(ratio / ticks[0]), 1)
@@ -31,7 +35,7 @@ def main() -> None:
         '<rect width="100%" height="100%" fill="#fff"/>',
         *parts,
     ]
-    (_DOCS / "h100.svg").write_text("\n".join([*lines, "</svg>\n"]))
+    PERFORMANCE.with_name("h100.svg").write_text("\n".join([*lines, "</svg>\n"]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fits the coefficients of NVIDIA's cost models to sweeps, and says how well the choice then does.
+"""Fits the coefficients of the GPU cost models to sweeps, and says how well the choice then does.
 
     python -m tools.fit sweep.jsonl --write
 
@@ -7,6 +7,7 @@ marked as held out only appear in the report.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -24,7 +25,8 @@ from miopy.device import Device
 from miopy.problem import ConvProblem
 from miopy.search.candidates import candidate_of
 from miopy.solvers import registry
-from miopy.solvers.nvidia import tensor_cost, tma_cost
+from miopy.solvers.generic import depthwise_cost, depthwise_reduction_cost
+from miopy.solvers.nvidia import depthwise_rolling, tensor_cost, tma_cost
 from miopy.solvers.space import Config
 
 H100 = Device(
@@ -44,9 +46,16 @@ H100 = Device(
     0,
     "cuda",
 )
-_MODELS = {"gemm_tma": tma_cost, "weight_gradient_tma": tma_cost, "gemm_tensor": tensor_cost}
-# gemm_tensor's configs are many, and a sweep times few of them, so its coefficients are held more firmly.
-_PULLS = {tma_cost: 0.1, tensor_cost: 1.0}
+# By the kernel that each prices.
+_MODELS = {
+    "gemm_tma": tma_cost,
+    "weight_gradient_tma": tma_cost,
+    "gemm_tensor": tensor_cost,
+    "depthwise": depthwise_cost,
+    "depthwise_reduction": depthwise_reduction_cost,
+    "depthwise_rolling": depthwise_rolling,
+}
+_PULL = 0.1
 _SHARED_WEIGHT = 0.5
 
 
@@ -92,7 +101,11 @@ def fitted(samples: list[Sample], start: dict[Any, Any]) -> dict[Any, Any]:
         [(each.seconds / 3e-5) ** 0.25 for each in samples], 0.7, 2
     )  # Long layers decide a network's time.
     given = np.concatenate(list(start.values()))
-    pulls = np.concatenate([[_PULLS[model]] * len(cycles) for model, cycles in start.items()])
+    others, times = np.array([[each.others, each.seconds] for each in samples]).T
+
+    @functools.lru_cache(maxsize=4 * len(start))  # A step changes one model's coefficients.
+    def estimates(model: ModuleType, cycles: Any) -> np.ndarray:
+        return np.array([each.estimate(cycles) if each.model is model else 0.0 for each in samples])
 
     def by_model(values: list[float]) -> dict[Any, Any]:
         left = iter(values)
@@ -100,11 +113,11 @@ def fitted(samples: list[Sample], start: dict[Any, Any]) -> dict[Any, Any]:
 
     def errors(changes: np.ndarray) -> np.ndarray:
         cycles = by_model((given * np.exp(changes)).tolist())
-        own = np.log([(each.others + each.estimate(cycles.get(each.model))) / each.seconds for each in samples])
+        own = np.log((others + sum(itertools.starmap(estimates, cycles.items()))) / times)
         shared = (np.bincount(layer, own) / np.bincount(layer))[layer]
-        return np.concatenate([weights * (own - (1 - _SHARED_WEIGHT) * shared), pulls * changes])
+        return np.concatenate([weights * (own - (1 - _SHARED_WEIGHT) * shared), _PULL * changes])
 
-    changes = least_squares(errors, np.zeros(len(given)), loss="soft_l1", f_scale=0.15, max_nfev=10).x
+    changes = least_squares(errors, np.zeros(len(given)), loss="soft_l1", f_scale=0.15, max_nfev=15).x
     return by_model([float(f"{value:.3g}") for value in given * np.exp(changes)])
 
 

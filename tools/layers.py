@@ -3,7 +3,7 @@
     python -m tools.layers timm torchvision transformers diffusers > layers.jsonl
 
 Each layer gets a layout, a direction and a batch, drawn from its shape. A third of the families are marked as held out,
-and `tools.fit` leaves those alone.
+and `tools.fit` leaves those alone. Once those have been looked at, `fresh` gives networks of yet other families.
 """
 
 import functools
@@ -32,6 +32,9 @@ repvgg_a2 mobileone_s1 nfnet_l0 maxvit_tiny_rw_224 coatnet_0_rw_224 mobilevit_s 
 efficientformerv2_s1 efficientvit_b1 poolformer_s12 pvt_v2_b1 focalnet_tiny_srf convmixer_768_32 hgnetv2_b2 repvit_m1_1
 selecsls42b tresnet_m vit_base_patch16_224 swin_tiny_patch4_window7_224 davit_tiny caformer_s18 levit_192 rdnet_tiny
 efficientnet_b5 regnety_008 hardcorenas_c skresnet34 gernet_m nextvit_small hgnet_tiny edgenext_small"""
+_FRESH = """botnet26t_256 sequencer2d_s starnet_s2 fasternet_t1 mambaout_tiny swiftformer_s shvit_s3 twins_svt_small
+xcit_tiny_12_p16_224 visformer_small gcvit_xxtiny pit_s_224 coat_lite_tiny semnasnet_100 spnasnet_100 repghostnet_100
+nasnetalarge pnasnet5large cs3darknet_m ecaresnet26t gcresnext26ts halonet26t vovnet39a senet154 volo_d1_224"""
 _TORCHVISION = "alexnet vgg19 squeezenet1_1 googlenet shufflenet_v2_x1_0 wide_resnet50_2 mobilenet_v3_small"
 _SEGMENTATION, _VIDEO = "deeplabv3_resnet50 lraspp_mobilenet_v3_large", "r2plus1d_18 mc3_18 s3d"
 
@@ -46,12 +49,16 @@ def _run(
     return lambda: (call or (lambda model, *given: model(*given)))(build().eval(), *map(torch.empty, shapes))
 
 
-def timm_networks() -> Iterator[Network]:
+def timm_networks(names: str = _TIMM) -> Iterator[Network]:
     import timm
 
-    for name in _TIMM.split():
+    for name in names.split():
         shape = timm.get_pretrained_cfg_value(name, "input_size") or (3, 224, 224)
         yield _family(name), (1, 8, 32, 64), _run(functools.partial(timm.create_model, name), (1, *shape))
+
+
+def fresh_networks() -> Iterator[Network]:
+    return timm_networks(_FRESH)
 
 
 def torchvision_networks() -> Iterator[Network]:
@@ -142,7 +149,7 @@ def main() -> None:
                 direction = pick(["forward", "forward", "backward_data", "backward_weights"])
                 batch = pick(batches) * problem.x_shape[0]
                 drawn = adjusted(problem, batch, pick(["NCHW", "NHWC"]), direction=direction)
-                line = {"family": family, "held_out": zlib.crc32(family.encode()) % 3 == 0}
+                line = {"family": family, "held_out": library == "fresh" or zlib.crc32(family.encode()) % 3 == 0}
                 print(json.dumps(line | {"problem": drawn.model_dump(exclude_defaults=True)}))
 
 

@@ -45,17 +45,18 @@ _REACH = 3.0
 def candidates_of(
     problem: ConvProblem, device: Device, first: Candidate, configs: int, solvers: int
 ) -> list[Candidate]:
-    """The first choice, the next solvers' defaults, and configs that differ from the likeliest in one way each."""
+    """The first choice, the next solvers' defaults, and configs that differ from the two likeliest in one way each."""
     defaults = [
         candidates.candidate_of(solver, solver.default_config(problem, device), problem, device)
         for solver in registry.applicable(problem, device)
     ]
     defaults.sort(key=lambda each: each.plan.seconds)
     found = [first, *(each for each in defaults[:solvers] if each.plan.seconds < _REACH * (first.plan.seconds + 2e-6))]
-    for solver in [each.solver for each in defaults[:3] if hasattr(each.solver, "shortlist")][:1]:
+    for solver in dict.fromkeys(each.solver for each in found[:3] if hasattr(each.solver, "shortlist")):
         ranked = [config for _, config in sorted(solver.shortlist(problem, device), key=lambda each: each[0])]
         best_with = {(name, value): config for config in ranked[::-1] for name, value in config.items()}
-        varied = sorted(set(best_with.values()), key=ranked.index)[:configs]
+        varied = sorted(set(best_with.values()), key=ranked.index)
+        varied = varied[1 :: max(len(varied) // (configs + 2), 1)][:configs]
         found += [candidates.candidate_of(solver, config, problem, device) for config in varied]
     fitting = (each for each in found if candidates.fits(each.plan, device, DEFAULT_WORKSPACE_LIMIT))
     return list({(each.solver.name, each.config): each for each in fitting}.values())
@@ -144,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("layers", type=Path, help="lines with a problem each, as tools.layers writes them")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--configs", type=int, default=6, help="how many of the likeliest solver's are rivals")
+    parser.add_argument("--configs", type=int, default=6, help="how many of each likely solver's are rivals")
     parser.add_argument("--solvers", type=int, default=4, help="how many solvers' defaults are rivals")
     parser.add_argument("--rivals-below", type=float, default=math.inf, help="time them only below this ratio")
     parser.add_argument("--searches", type=int, default=cuda_race.SEARCHES, help="cuDNN's at most; 0 leaves it out")

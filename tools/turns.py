@@ -66,5 +66,5 @@ def _load_libraries() -> None:
         for groups in (1, 64):
             x, w = (torch.rand(64, size, 3, 3, device="cuda").half().requires_grad_() for size in (64, 64 // groups))
             y = torch.conv2d(x.contiguous(memory_format=torch.channels_last), w, padding=1, groups=groups)
-            y.backward(y.detach())
+            torch.autograd.backward(y, y.detach())
     (x.detach().view(torch.uint8).flatten().roll(2).float() - 1).abs().max().item()
