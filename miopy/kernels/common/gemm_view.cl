@@ -17,12 +17,19 @@ typedef struct { index_t row, column, group, split, k_begin, k_end; } Block;
 INLINE Block locate_block(Sizes *run_time, uindex_t id, int block_m, int block_n, int k_step) {
     Sizes sizes = *run_time;
     Block block;
+{% set phase_first = view.interleaves_phases and not device.is_cpu %}
+{% if phase_first %}
+    // So are those that fill the same cache lines, which then reach memory whole.
+    run_time->phase = sizes.phase = peel(&id, PHASES);
+{% endif %}
 {% set sides = [("row", "GEMM_M", "block_m"), ("column", "GEMM_N", "block_n")] %}
 {% for side, EXTENT, step in (sides | reverse if view.channels_are_n else sides) %}
     block.{{ side }} = peel(&id, CEIL_DIV({{ EXTENT }}, {{ step }})) * {{ step }};
 {% endfor %}
     block.group = peel(&id, GROUPS);
+{% if not phase_first %}
     run_time->phase = sizes.phase = peel(&id, PHASES);
+{% endif %}
     block.split = SPLITS == 1 ? 0 : id;
     const index_t split_k = CEIL_DIV(CEIL_DIV(GEMM_K, k_step), SPLITS) * k_step;
     block.k_begin = block.split * split_k;

@@ -58,13 +58,15 @@ INLINE uint {{ name }}_place(int load, int chunk) {
 
 typedef struct {
     Coord outer[{{ NAME }}_COORDS];
+    bool exists[{{ NAME }}_COORDS];
 {% if not mode.piece %}
     {{ c_type(mode.held) }} held[{{ NAME }}_CHUNKS][{{ NAME }}_LOADS][{{ NAME }}_PER_PIECE];
 {% endif %}
 } {{ name }}_state_t;
 
 // Past the matrix's edge it is read again from its start; those products are never stored. Reading one piece over and
-// over instead would queue up at one slice of the cache.
+// over instead would queue up at one slice of the cache. So would a copy that comes round to its own tile, and so that
+// is left out.
 INLINE void {{ name }}_locate({{ name }}_state_t *state, Sizes sizes, index_t group, index_t first) {
     UNROLL for (int i = 0; i < {{ NAME }}_COORDS; i++) {
 {% if mode.transposed %}
@@ -73,6 +75,8 @@ INLINE void {{ name }}_locate({{ name }}_state_t *state, Sizes sizes, index_t gr
 {% set dealt_width = "STORE_WIDTH" if name == "b" and DIRECT_STORE else 1 %}
         uindex_t outer = first + column_on_line({{ name }}_line(i), {{ dealt_width }});
 {% endif %}
+        state->exists[i] = {{ EXTENT }} {{ "%% %s == 0" % TILE if mode.transposed else ">= " ~ TILE }}
+            || outer < {{ EXTENT }};
         if (outer >= {{ EXTENT }}) outer %= {{ EXTENT }};
         state->outer[i] = {{ name }}_outer(sizes, group, outer);
     }
@@ -93,10 +97,12 @@ INLINE void {{ name }}_fetch({{ name }}_state_t *state, shared_t tile, global co
         const Coord inner = {{ name }}_k_coord(sizes, first_k, k);
 {% if mode.transposed %}
         UNROLL for (int block = 0; block < {{ NAME }}_COORDS; block++)
-            {{ name }}_copy(tile + block * 8192 + {{ name }}_place(load, 0), p, sizes, join(state->outer[block], inner),
-                            first_k + k);
+            if (state->exists[block])
+                {{ name }}_copy(tile + block * 8192 + {{ name }}_place(load, 0), p, sizes,
+                                join(state->outer[block], inner), first_k + k);
 {% else %}
-        {{ name }}_copy(tile + {{ name }}_place(load, 0), p, sizes, join(state->outer[load], inner), first_k + k);
+        if (state->exists[load])
+            {{ name }}_copy(tile + {{ name }}_place(load, 0), p, sizes, join(state->outer[load], inner), first_k + k);
 {% endif %}
     }
 }

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from miopy import layouts
 from miopy.db import names, shipped
 from miopy.db.database import Database
 from miopy.db.records import AnyRecord, FindRecord, PerfRecord, Setting, Timing, printable
 from miopy.device import Device
-from miopy.problem import ConvProblem
+from miopy.problem import ConvProblem, extras_of
 from miopy.search import candidates
 from miopy.search.candidates import Candidate, Origin
 from miopy.search.find import seeds
 from miopy.solvers import registry
 from miopy.solvers.base import Solver
+from miopy.solvers.common.cost import activation_slots
 from miopy.stats import Stats
 
 # A ranking speaks for shapes up to this factor away; beyond it, the cost model knows better.
@@ -126,7 +128,12 @@ class Heuristics:
 
     @cached_property
     def _shipped(self) -> Timing | None:
-        line = None if self._problem.deterministic else shipped.best_known(self._problem, self._device)
+        problem = self._problem
+        line = (
+            None
+            if problem.deterministic or _has_costly_epilogue(problem)
+            else shipped.best_known(problem, self._device)
+        )
         return line if line and _is_current(line) else None
 
     def _is_trusted(self, record: FindRecord | PerfRecord) -> bool:
@@ -134,6 +141,14 @@ class Heuristics:
 
     def _fits(self, candidate: Candidate) -> bool:
         return candidates.fits(candidate.plan, self._device, self._limit)
+
+
+def _has_costly_epilogue(problem: ConvProblem) -> bool:
+    """Whether it would change the winner. The shipped records were timed without any."""
+    extras = extras_of(problem)
+    if problem.groups == 1 and (extras.input_activation or extras.moments):
+        return True
+    return activation_slots(problem) > 8 or (problem.residual and not layouts.is_channels_last(problem.layout))
 
 
 def _is_current(line: Setting) -> bool:

@@ -91,6 +91,11 @@ class GemmView:
         return self.out.elements
 
     @property
+    def interleaves_phases(self) -> bool:
+        """Whether neighbours in the result belong to different stride phases."""
+        return self.phases > 1 and not self.channels_last
+
+    @property
     def wide(self) -> bool:
         return self.wide_tensors or max(self.a.elements, self.b.elements) >= WIDE_ELEMENTS
 

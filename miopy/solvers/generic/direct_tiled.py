@@ -83,10 +83,6 @@ class DirectTiled(Solver):
         constants["LOAD_BATCH"] = 1 if device.is_cpu else balanced(loads, 12)
         constants["ALIGNED_STORES"] = not device.is_cpu and config.width <= 4 and width.result_size % config.width == 0
         constants["ROWS_ADJACENT"] = width.source_stride == 1
-        flops = 2 * groups * tile_h * tile_w * config.filter_block * window.channels * window.mean_taps
-        # A GPU's work-group waits for each channel's loads in turn.
-        waiting = 0 if device.is_cpu else 9e-8 * window.channels * depth.most_taps
-        flops *= 1 if device.is_cpu else max(device.compute_units / groups, 1)  # Too few leave the rest idle.
         launch = Launch(
             "direct_tiled",
             (*problem.operands, *epilogue.buffers),
@@ -96,8 +92,7 @@ class DirectTiled(Solver):
             sizes={name: size for name, size in window.sizes().items() if name not in constants},
             context=window.context(problem) | {"epilogue": epilogue},
             wide=window.wide,
-            seconds=max(compute_seconds(device, flops, _efficiency(window, device, config)), waiting)
-            + traffic_seconds(problem, device),
+            seconds=_seconds(problem, window, device, config, groups),
         )
         return Plan((launch,)) + border_plan(problem, device)
 
@@ -140,6 +135,22 @@ def _allows(window: SlidingWindow, device: Device, accumulator: str, config: Con
     saved_bytes = group_size * vectors * config.width * size
     halo_bytes = height.span(tile_h) * _pitch(window, config) * size
     return halo_bytes <= min(device.local_bytes, 65536) - 64 and saved_bytes <= 131072
+
+
+def _seconds(problem: ConvProblem, window: SlidingWindow, device: Device, config: Config, groups: int) -> float:
+    (depth, _, width), traffic = window.slides, traffic_seconds(problem, device)
+    flops = 2 * groups * math.prod(_tile(config)) * config.filter_block * window.channels * window.mean_taps
+    if device.is_cpu:
+        return compute_seconds(device, flops, _efficiency(window, device, config)) + traffic
+    # Too few work-groups leave compute units idle, and too few work-items lanes.
+    flops *= max(device.compute_units / groups, 1) * max(
+        device.architecture.lanes / _group_size(window, device, config), 1
+    )
+    # A work-group waits for each channel's loads in turn, and then for its weights.
+    waiting = window.channels * (9e-8 * depth.most_taps + 1e-8 * window.mean_taps * config.filter_block)
+    # With channels last it uses only its own group's part of a sector.
+    traffic *= max(min(width.source_stride, 8) / window.channels, 1)
+    return max(compute_seconds(device, flops, _efficiency(window, device, config)), waiting) + traffic + 8e-7
 
 
 def _efficiency(window: SlidingWindow, device: Device, config: Config) -> float:

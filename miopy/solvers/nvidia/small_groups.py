@@ -116,4 +116,5 @@ def _seconds(window: SlidingWindow, device: Device, config: Config) -> float:
         turns * max(working, moved * (config.slab + 16) / 10) + 30 * _steps(window) * warps_n * config.warps_m
     )
     chain = 1500 + turns * (1200 / config.buffers**2 + ceil_div(rounds, config.warps_m) * (20 * _steps(window) + 120))
-    return device.launch_seconds + 1.2 * math.hypot(busy, chain) / tensor_cores.CYCLES_PER_SECOND
+    slowness = 1.5 if window.channels == 1 else 1.2
+    return device.launch_seconds + slowness * math.hypot(busy, chain) / tensor_cores.CYCLES_PER_SECOND

@@ -35,7 +35,7 @@ class LoadMode:
     items_along_outer: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     """The product after packing and swapping."""
 

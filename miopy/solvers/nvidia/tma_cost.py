@@ -43,58 +43,62 @@ class Work(NamedTuple):
     longest: float = 1
     promotes: bool = False
     awaits_residual: bool = False
+    # The issue slots of one result's activation.
+    activation: int = 0
 
 
 class Cycles(NamedTuple):
     """The coefficients, which tools/fit.py fits to timings on an H100."""
 
     # Of wgmma: for each column; and for each line that it reads from local memory, and each 128 bytes written there.
-    column: float = 0.514
-    line_read: float = 0.209
-    line_written: float = 0.0331
+    column: float = 0.499
+    line_read: float = 0.232
+    line_written: float = 0.0204
     # Of TMA: for each copy, line, 128 bytes and straddling line, when all compute units are busy; and its latency.
-    copy: float = 8.98
-    line: float = 1.13
-    copied: float = 1.5
-    straddling: float = 1.99
-    latency: float = 1480.0
+    copy: float = 4.17
+    line: float = 0.773
+    copied: float = 1.91
+    straddling: float = 2.01
+    latency: float = 1550.0
     # Of one group of four warps: a step, an instruction, and adding a float8 product's column.
-    step: float = 16.0
-    instruction: float = 1.09
-    promotion: float = 1.13
+    step: float = 16.1
+    instruction: float = 0.74
+    promotion: float = 1.3
     # Of gathering.
-    round: float = 169.0
-    piece: float = 225.0
-    load: float = 8.52
-    sector: float = 0.148
+    round: float = 81.0
+    piece: float = 218.0
+    load: float = 7.66
+    sector: float = 0.466
     # For each 128 bytes that TMA copies beside it.
-    beside: float = 0.15
+    beside: float = 0.0729
     # What a round takes longer if it comes from memory.
-    far_round: float = 400.0
+    far_round: float = 824.0
     # Of storing: each byte, each run of them, each store of a lane, each staged result, and each tile.
-    stored_byte: float = 0.0317
-    stored_run: float = 0.0154
-    store: float = 0.0408
-    staging: float = 0.0658
-    tile: float = 31.7
+    stored_byte: float = 0.02
+    stored_run: float = 0.522
+    store: float = 0.152
+    staging: float = 0.073
+    tile: float = 40.6
     # For each result whose residual is read only when it is needed.
-    residual: float = 0.25
+    residual: float = 0.81
     # For each byte in half a sector, of a result that leaves the cache.
-    partial_byte: float = 0.0847
+    partial_byte: float = 0.165
     # The share of the storing that another work-group's multiplying does not hide.
-    unhidden: float = 1.2
+    unhidden: float = 1.27
     # What it costs each further work-group on a compute unit to start, and to fill a slot for the first time.
-    crowded_start: float = 1200.0
-    first_fill: float = 0.0391
+    crowded_start: float = 956.0
+    first_fill: float = 0.0164
     # For each result that is stored alone.
-    lone_store: float = 0.179
+    lone_store: float = 0.0402
+    # For each slot of a result's activation.
+    activation: float = 0.00565
     # The share that counts of what the longest stride phase takes beyond the mean.
-    imbalance: float = 0.799
-    launch: float = 3170.0
+    imbalance: float = 0.824
+    launch: float = 3610.0
     # For each byte and compute unit, from memory.
-    byte: float = 0.0799
+    byte: float = 0.0792
     # The order of the norm that stands for the largest of overlapping times.
-    sharpness: float = 4.43
+    sharpness: float = 4.8
 
 
 CYCLES = Cycles()
@@ -135,6 +139,7 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
     storing = work.results * (work.result_size * each_byte + cost.store / store.width + cost.staging * store.staged)
 
     storing += work.results * (work.awaits_residual * cost.residual + (store.width == 1) * cost.lone_store)
+    storing += work.results * work.activation * cost.activation
 
     unhidden = cost.unhidden if min(roles.resident, per_unit) > 1 else 1
     throughput = (

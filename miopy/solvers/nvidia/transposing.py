@@ -1,7 +1,5 @@
 """Copies that make another axis contiguous, at the speed of memory (kernels/nvidia/transpose.cl)."""
 
-from dataclasses import replace
-
 from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Launch, Plan
@@ -49,6 +47,7 @@ def transpose_launch(
     read_width = widest(min(band, 8), *reading) if source_column == 1 else 1
     write_width = widest(min(band, 8), *writing)
     slowness = max(1, 1.3 * (read_width * size <= 2), 1.5 * (write_width * size <= 2), 2 * (source_column > 1))
+    slowness *= 1.4 if width > 32 and width % band else 1  # Its rows end inside vectors.
     return Launch(
         "transpose",
         buffers,
@@ -91,10 +90,3 @@ def channels_last(
     launch = transpose_launch((name, target), dtype, images, columns, Axis(channels, strides.channel), pitch, device)
     copied = Strides(pixels * pitch, 1, (height * width * pitch, width * pitch, pitch))
     return Plan((launch,), {target: batch * pixels * pitch * size}), target, copied
-
-
-def renamed(plan: Plan, old: str, new: str) -> Plan:
-    launches = (
-        replace(each, buffers=tuple(new if name == old else name for name in each.buffers)) for each in plan.launches
-    )
-    return replace(plan, launches=tuple(launches))

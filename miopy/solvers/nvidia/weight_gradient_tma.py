@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from miopy import dtypes, layouts
 from miopy.device import Device
-from miopy.plan import Plan
+from miopy.plan import Plan, renamed
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import split_k
@@ -19,7 +19,7 @@ from miopy.solvers.common.sliding_window import SlidingWindow, sliding_window_of
 from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost
 from miopy.solvers.nvidia.specialised import Roles, Store
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, tma_strides, with_source
-from miopy.solvers.nvidia.transposing import Run, channels_last, renamed, transpose_launch
+from miopy.solvers.nvidia.transposing import Run, channels_last, transpose_launch
 from miopy.solvers.space import Config, Space, covering
 
 _TILES_N = (16, 32, 64, 96, 128, 160, 192, 256)

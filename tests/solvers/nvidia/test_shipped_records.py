@@ -42,6 +42,16 @@ def test_fast_mode_takes_the_shipped_winner():
     assert "shipped" in explanation.source
 
 
+@pytest.mark.parametrize(
+    ("layout", "epilogue", "is_shipped"),
+    [("NHWC", {"residual": True}, True), ("NCHW", {"residual": True}, False), ("NHWC", {"activation": "gelu"}, False)],
+)
+def test_a_costly_epilogue_is_left_to_the_cost_model(layout, epilogue, is_shipped):
+    handle = disguised(miopy.Handle(find_mode="fast"), **vars(H100))
+    explanation = miopy.explain(workload.adjusted(LAYER, layout=layout, **epilogue), handle=handle)
+    assert ("shipped" in explanation.source) == is_shipped
+
+
 @pytest.mark.parametrize(("sm", "retargeted"), [(90, True), (80, False)])
 def test_only_hopper_kernels_are_retargeted(sm, retargeted):
     solver, device = registry.solvers()["ImplicitGemmMma"], replace(H100, sm=sm)
