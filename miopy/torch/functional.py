@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.compiler import is_dynamo_compiling
 
 from miopy import arguments
 from miopy.dispatch.prepared import remember
@@ -66,7 +67,7 @@ def convolve(
     `for_stock` says that the caller wrote PyTorch's function, which then runs whatever miopy cannot.
     """
     options, site = (rank, stride, padding, dilation, groups, output_padding, for_stock), None
-    if not torch.compiler.is_compiling():
+    if not is_dynamo_compiling():
         try:  # Unlike a tuple, these bytes tell 1 from 1.0 and from True.
             key = marshal.dumps(options, 2)
             site = _sites.get(key) or _new_site(key, options)

@@ -10,14 +10,16 @@ from functools import partial
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor, is_autocast_enabled, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter, functional
 
 from miopy.activation import Activation
 from miopy.dispatch.prepared import remember
 from miopy.errors import BadParameterError
 from miopy.torch import compat, routing
 from miopy.torch.cache import ACTIVATED, FROZEN, ORIGINAL, cache_of, clear_cache
+from miopy.torch.compat import is_any_function_mode
 from miopy.torch.functional import convolve
 from miopy.torch.fusion import call_sites
 from miopy.torch.fusion.steps import Fused, Step
@@ -27,6 +29,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 Function = Callable[[Tensor], Tensor]
 
 _MOST_STEPS = 8
+_FORWARD = torch.ops.miopy.forward.default
 
 
 def standing_in(method: Method) -> Method:
@@ -95,7 +98,6 @@ def _patch_test(stock: type, rank: int) -> Callable[[], bool]:
     )
     own = getattr(stock, method) if compat.is_pytorchs_own(getattr(stock, method)) else None
     function = getattr(torch, name)
-    is_any_function_mode = compat.is_any_function_mode
 
     def is_patched() -> bool:
         if getattr(stock, method) is not own or getattr(functional, name) is not function:
@@ -115,7 +117,7 @@ def _convolve(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, 
     attributes = layer.__dict__
     if torch.compiler.is_compiling() or attributes["training"] or "_is_replica" in attributes:
         return _as_written(_options(layer, extra), input, weight, bias)
-    if torch.is_grad_enabled() and type(weight) is nn.Parameter and weight.requires_grad:
+    if torch.is_grad_enabled() and type(weight) is Parameter and weight.requires_grad:
         return _as_written(_options(layer, extra), input, weight, bias)
     run = _runner(layer, weight, bias, extra)
     return run(input, weight) if bias is None else run(input, weight, bias)
@@ -181,18 +183,19 @@ def _for_dynamo(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Any:
         and type(stride) is type(padding) is type(dilation) is tuple
         and all(type(each) is int and each >= 0 for each in (*stride, *padding, *dilation, groups))
         and 0 not in (*stride, *dilation, groups)
-        and type(x) is Tensor
-        and all(type(each) is nn.Parameter and each.device == x.device for each in (w, w if bias is None else bias))
+        and isinstance(x, Tensor)
+        and all(type(each) is Parameter and each.device == x.device for each in (w, w if bias is None else bias))
         and x.dim() - 2 == w.dim() - 2 == len(stride) == len(padding) == len(dilation) == layer._miopy_rank
         and (x.is_cuda or x.is_cpu)
         and x.dtype == w.dtype == (w if bias is None else bias).dtype
-        and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and x.dtype.is_floating_point
+        and x.element_size() > 1
         and x.numel() != 0
-        and not torch.is_autocast_enabled(x.device.type)
+        and not is_autocast_enabled(x.device.type)
     ):
         sides = [cells for cells in padding for _ in (0, 1)]
         last = is_channels_last(x, w)
-        return torch.ops.miopy.forward.default(x, w, bias, [*stride], sides, [*dilation], groups, last)
+        return _FORWARD(x, w, bias, [*stride], sides, [*dilation], groups, last)
     return _as_written(_options(layer, None), x, w, bias)
 
 
@@ -205,7 +208,7 @@ class Forward(Layer):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         if self._miopy_is_patched():
             return self._miopy_stock._conv_forward(self, input, weight, bias)
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return _for_dynamo(self, input, weight, bias)
         if (
             ACTIVATED in self.__dict__
