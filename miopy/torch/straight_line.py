@@ -41,6 +41,7 @@ class Launches(ABC):
 
 # Launches in a row get all their memory at once. Beyond this much, the GPU is so far behind that the host has time.
 _MOST_BYTES_AT_ONCE = 64 << 20
+_FIRST_REVIEW = 64
 
 
 class Recorder:
@@ -80,14 +81,17 @@ class StraightLine:
     """
 
     def __init__(self, body: Callable[..., Any], is_profiled: bool = False) -> None:
-        self.body, self._is_profiled = body, is_profiled
+        self.body, self._is_profiled, self._calls = body, is_profiled, 0
         self.final: Shortcut | None = None
         self._so_far: tuple[Shortcut, list[Any]] | None = None
 
     def __call__(self, *tensors: Any) -> Any:
         if self.final is not None:
             return self.final(*tensors)
-        if self._so_far is None or all(each.final for each in self._so_far[1]):
+        self._calls += 1
+        # Some parts never become final, so the others are also taken up now and then.
+        enough = any if self._calls >= _FIRST_REVIEW and self._calls.bit_count() == 1 else all
+        if self._so_far is None or enough(each.final for each in self._so_far[1]):
             self._so_far = function, awaited = self._generated(len(tensors))
             self.final = None if awaited else function
         return self._so_far[0](*tensors)
