@@ -148,6 +148,17 @@ def test_a_group_norm_takes_its_moments_from_the_convolution(monkeypatch, overwr
     assert len(asked) == 1
 
 
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
+def test_a_convolution_applies_the_group_norm_before_it(monkeypatch, format):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    monkeypatch.setattr(layout.moments, "pay", lambda *given: True)
+    monkeypatch.setattr(layout, "deferring_pays", lambda x, w: True)
+    normed = [layer for _ in range(2) for layer in (nn.GroupNorm(2, 4), nn.SiLU(), conv())]
+    ours, stock = pair(nn.Sequential(conv(), *normed).to(memory_format=format))
+    assert_keeps_inferring_alike(ours, stock)
+    assert [row.fused for row in miopy.torch.report(ours, image()).rows[2::2]] == [("swish before",)] * 2
+
+
 def test_signals_are_turned_too(turns):
     layers = [layer for _ in range(3) for layer in (nn.Conv1d(4, 4, 3, padding=1), nn.LeakyReLU())]
     ours, stock = pair(nn.Sequential(*layers))

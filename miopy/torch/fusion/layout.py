@@ -4,46 +4,27 @@ A value is *turned* if PyTorch's would be contiguous, and ours is not. It is tur
 """
 
 import contextlib
+import itertools
+import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from miopy.activation import Activation
 from miopy.errors import NotFoundError
 from miopy.torch import moments, settings
+from miopy.torch.compiled.links import deferring_pays
 from miopy.torch.fusion import chains
 from miopy.torch.fusion.chains import Chain, Link, Runnable
+from miopy.torch.fusion.parts import Part, Variant
 from miopy.torch.fusion.reordering import Reorder, lies
 from miopy.torch.fusion.written import Call
 from miopy.torch.geometry import is_channels_last
 from miopy.torch.sites import Shortcut, Site
-
-# An "indifferent" call reads its operands however they lie, and of contiguous ones makes a contiguous result.
-Kind = Literal["convolution", "norm", "indifferent", "other"]
-# Takes whether the result is to be channels last, and whether the step has the role "moments" after its others.
-Variant = Callable[[bool, bool], Any]
-_IMAGES = ("x", "residual", "addend")
-
-
-class Part(NamedTuple):
-    link: Link
-    kind: Kind
-    # Of a convolution or a norm: its operands' roles, and what makes its variants.
-    roles: Sequence[str] = ()
-    variant: Variant | None = None
-    # Whether it is a norm that can take each image's moments from the convolution before it.
-    takes_moments: bool = False
-    # Whether it writes to its first operand.
-    writes: bool = False
-
-    @property
-    def images(self) -> Sequence[int]:
-        """The values whose layout it cares for."""
-        reads = self.link.reads
-        return [at for at, role in zip(reads, self.roles, strict=True) if role in _IMAGES] if self.roles else reads
 
 
 def pays(x: Tensor) -> bool:
@@ -80,17 +61,29 @@ class _Turning(Site):
         self._reorders: dict[tuple[int, bool], Reorder] = {}
         # The values that are more than a convolution's input, so that more than their format shows.
         self._shown = {*outputs}.union(*(part.link.reads[part.kind == "convolution" :] for part in parts))
-        self._measured = {part.link.reads[0] for part in parts if part.takes_moments}
+        self._measured = {part.link.reads[0] for part in parts if part.is_group_norm}
 
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
         if any(each is None for each in tensors) or not settings.is_unobserved(tensors) or not pays(tensors[0]):
             return self._plain.run(*tensors), self._plain.shortcut_for(*tensors)
         run = _FirstRun(tensors, self._reorders)
-        for place, part in enumerate(self._parts, len(tensors)):
-            run.add(place, part, place in self._turning, place in self._shown, place in self._measured)
+        for place, (part, reader) in enumerate(itertools.zip_longest(self._parts, self._parts[1:]), len(tensors)):
+            applier = reader if reader and reader.could_apply(part, place) else None
+            run.add(place, part, _Uses(place in self._turning, place in self._shown, place in self._measured, applier))
         outputs = [run.stock(place) for place in self._outputs]
         shortcut = chains.joined(self, run.links(outputs), run.shortcuts, outputs, len(tensors))
         return [run.tensors[at] for at in outputs], shortcut
+
+
+class _Uses(NamedTuple):
+    """What the other parts make of one's result."""
+
+    may_turn: bool
+    is_shown: bool
+    # A group norm wants its moments.
+    is_measured: bool
+    # The convolution that could apply it, if it is a norm.
+    applier: Part | None
 
 
 @dataclass
@@ -100,6 +93,9 @@ class _Copies:
     stock: int | None = None
     turned: int | None = None
     moments: int | None = None
+    # With these, the copies are of a norm's input, and its reader is to apply that scale, shift and activation.
+    terms: tuple[int, ...] = ()
+    activation: Activation | None = None
 
 
 class _FirstRun:
@@ -111,24 +107,28 @@ class _FirstRun:
         self._calls: list[tuple[Runnable, tuple[int, ...]]] = []
         self.shortcuts: list[Shortcut | None] = []
 
-    def add(self, place: int, part: Part, may_turn: bool, is_shown: bool, is_measured: bool) -> None:
+    def add(self, place: int, part: Part, uses: _Uses) -> None:
         (_, reads, drops), made = part.link, None
-        if may_turn and self._can_turn(part, is_shown):
+        if uses.may_turn and self._can_turn(part, uses.is_shown):
             rank = max(self._any_copy(at).dim() for at in part.images)
             images = [at for at in part.images if self._any_copy(at).dim() == rank]
             operands = [self._turned(at) if at in images else self.stock(at) for at in reads]
             # The find mode "frozen" may have records only for channels first.
             with contextlib.suppress(NotFoundError):
-                made = self._run(part, operands, True, is_measured)
+                made = self._run(part, operands, True, uses)
         if made is None:
-            made = self._run(part, operands := [self.stock(at) for at in reads], False, is_measured)
-        is_same = self._tensor_of(made) is self.tensors[operands[0]]
+            made = self._run(part, operands := [self.stock(at) for at in reads], False, uses)
+        is_same = not made.terms and self._tensor_of(made) is self.tensors[operands[0]]
         self._values[place] = self._values[reads[0]] if is_same else made
         for copies in self._values.values() if part.writes else ():
             copies.turned, copies.moments = copies.turned if copies.stock is None else None, None
         for at in drops:
             del self._values[at]
-        alive = {at for copies in self._values.values() for at in (copies.stock, copies.turned, copies.moments)}
+        alive = {
+            at
+            for copies in self._values.values()
+            for at in (copies.stock, copies.turned, copies.moments, *copies.terms)
+        }
         self.tensors = {at: each for at, each in self.tensors.items() if at in alive}
 
     def stock(self, value: int) -> int:
@@ -146,24 +146,38 @@ class _FirstRun:
             for place, (step, reads) in enumerate(self._calls)
         ]
 
-    def _run(self, part: Part, operands: list[int], is_turned: bool, is_measured: bool) -> _Copies:
-        step, gathered = part.variant(is_turned, False) if part.variant else part.link.step, None
-        if part.takes_moments:
-            gathered = self._values[part.link.reads[0]].moments
-        elif is_measured and part.kind == "convolution":
-            gathered = self._room_for_moments(step, operands)
-        if gathered is not None and part.variant:
-            step, operands = part.variant(is_turned, True), [*operands, gathered]
-        made, kept = self._call(step, operands), None if part.takes_moments else gathered
+    def _run(self, part: Part, operands: list[int], is_turned: bool, uses: _Uses) -> _Copies:
+        source, step = self._values[part.link.reads[0]], part.link.step
+        is_deferred, room = self._is_deferred(operands, uses.applier), None
+        if part.step_of:
+            variant = Variant(is_turned, is_deferred or bool(source.terms), source.activation)
+            operands = [*operands, *source.terms]
+            if part.kind == "convolution" and uses.is_measured:
+                room = self._room_for_moments(part.step_of(variant), operands, part.fused.groups)
+            gathered = source.moments if part.is_group_norm else room
+            step = part.step_of(variant._replace(has_moments=gathered is not None))
+            operands += [] if gathered is None else [gathered]
+        made, copies = self._call(step, operands), _Copies(moments=room)
+        if is_deferred:
+            terms = tuple(self._call(Call(operator.itemgetter(which)), [made]) for which in range(2))
+            made, copies = operands[0], _Copies(terms=terms, activation=part.fused.activation)
         is_turned = is_turned and not lies(self.tensors[made], False)
-        return _Copies(None, made, kept) if is_turned else _Copies(made, None, kept)
+        return replace(copies, turned=made) if is_turned else replace(copies, stock=made)
 
-    def _room_for_moments(self, step: Any, operands: Sequence[int]) -> int | None:
+    def _is_deferred(self, operands: Sequence[int], applier: Part | None) -> bool:
+        if applier is None:
+            return False
+        x, theirs = self.tensors[operands[0]], [*map(self._any_copy, applier.link.reads[1:])]
+        if settings.wants_gradient([*theirs, *(self.tensors[at] for at in operands)]) or settings.is_autocast(x):
+            return False
+        return lies(x, True) and x.dim() == theirs[0].dim() and deferring_pays(x, theirs[0])
+
+    def _room_for_moments(self, step: Any, operands: Sequence[int], groups: Any) -> int | None:
         tensors = [self.tensors[at] for at in operands]
         if (form := step.result_form(*tensors)) is None:
             return None
         shape, dtype, last = form
-        if not moments.pay(shape, dtype, tensors[0].device, last, step.groups, shape[0]):
+        if not moments.pay(shape, dtype, tensors[0].device, last, groups, shape[0]):
             return None
         return self._call(Call(lambda x: x.new_empty((shape[0], 1, shape[1], 4), dtype=torch.float32)), operands[:1])
 
@@ -197,7 +211,7 @@ class _FirstRun:
     def _turned(self, value: int) -> int:
         copies = self._values[value]
         if copies.turned is None:
-            if lies(self._any_copy(value), True):
+            if lies(x := self._any_copy(value), True) or (x.shape[2:].numel() == 1 and x.is_contiguous()):
                 return self.stock(value)
             copies.turned = self._reordered(value, True)
         return copies.turned

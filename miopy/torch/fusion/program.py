@@ -1,9 +1,7 @@
 """A module's `forward`, traced and fused, as a function."""
 
-import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,16 +10,11 @@ from torch import Tensor, fx, nn
 from miopy.torch import routing
 from miopy.torch.fusion import forms, layout, matcher, pooling_patterns
 from miopy.torch.fusion.chains import Link
-from miopy.torch.fusion.layout import Part
-from miopy.torch.fusion.match import Match
 from miopy.torch.fusion.nodes import TRANSPOSITIONS, is_in_place, is_indifferent, name_of
 from miopy.torch.fusion.norm_biases import hand_over_biases
-from miopy.torch.fusion.norms import Normed, NormStep
-from miopy.torch.fusion.pooling import Pooled, PoolStep
-from miopy.torch.fusion.steps import PASSING, Step
+from miopy.torch.fusion.parts import Part, part_of
 from miopy.torch.fusion.tracing import Trace
-from miopy.torch.fusion.written import AsWritten, Call, function_of, replace_by_calls
-from miopy.torch.sites import Site
+from miopy.torch.fusion.written import Call, function_of, replace_by_calls
 
 # With the indifferent calls, these give one tensor, whose form follows from their operands' forms.
 _VIEWS = {*TRANSPOSITIONS, "view", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "contiguous", "dropout"}
@@ -40,7 +33,7 @@ class Program:
             graph, found = trace.graph, matcher.matches(trace.graph)
             found = [each for each in found if on_cpu or not matcher.is_plain_linear(each)]
             found += pooling_patterns.matches(graph, found)
-            made = [_part_of(match, trace.slots) for match in found]
+            made = [part_of(match, trace.slots) for match in found]
             parts = dict(zip(replace_by_calls(graph, [(match, operator.call) for match in found]), made, strict=True))
             for run in list(_runs(trace, parts)):
                 _replace_by_chain(trace, run, parts)
@@ -52,28 +45,6 @@ class Program:
 
     def __call__(self, *inputs: Tensor) -> Any:
         return self._forward(*self._held, *inputs)
-
-
-def _part_of(match: Match, slots: Mapping[fx.Node, bool]) -> Part:
-    """What it reads is not yet known."""
-    head = _part_of(match.before_addition, slots).link.step.run if match.before_addition else None
-    fused, roles, as_written, ending = match.fused, [*match.operands], AsWritten(match, head), match.ending
-    if isinstance(fused, Pooled):
-        return Part(Link(PoolStep(fused, as_written), (), ()), "indifferent")
-    is_norm = isinstance(fused, Normed)
-    is_frozen = all(slots.get(node) for role, node in match.operands.items() if role not in PASSING)
-
-    @functools.cache
-    def variant(channels_last: bool, has_moments: bool) -> Site:
-        own, named = replace(fused, channels_last=channels_last or None), roles + ["moments"] * has_moments
-        if is_norm:
-            return NormStep(own, named, as_written)
-        return Step(own, named, None if has_moments else as_written, is_frozen, ending)
-
-    link = Link(variant(False, False), (), ())
-    if fused.axis != 1 if is_norm else fused.is_linear:
-        return Part(link, "other")
-    return Part(link, "norm" if is_norm else "convolution", roles, variant, is_norm and fused.kind == "group")
 
 
 def _runs(trace: Trace, steps: Mapping[fx.Node, Part]) -> Iterator[list[fx.Node]]:

@@ -217,10 +217,6 @@ class Step(Site):
             return None
         return fused.result_shape(x, w), x.dtype, fused.lies_channels_last(x, w)
 
-    @property
-    def groups(self) -> Any:
-        return self._fused.groups
-
     def _viewed(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(views.of_operands(self._fused, dict(zip(self._roles, tensors, strict=True))).values())
 
