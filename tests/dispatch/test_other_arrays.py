@@ -13,8 +13,13 @@ PROBLEM = make_problem((2, 4, 9, 10), (6, 4, 3, 3), True, bias=True, residual=Tr
 
 class OnlyDLPack:
     def __init__(self, array, device=None):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = (lambda: device) if device else array.__dlpack_device__
+        self._array, self._device = array, device
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._device or self._array.__dlpack_device__()
 
 
 @pytest.fixture
