@@ -64,15 +64,18 @@ def shortlist(product: Product) -> list[Config]:
         plain = product.variants[0, 0]
         is_ready = (plain.a if product.view.weights == "a" else plain.b).piece == 16
         choices["pack"] = (1,) if product.problem.packed_weights else (0,) if is_ready else (0, 1)
-    configs = []
+    configs, room = [], sum(map(product.problem.bytes_of, "xwy"))
     for tiles in combinations(choices):
         warps_m, warps_n = product.warps(tiles)
         if tiles.tile_m % (16 * warps_m) or not 8 <= product.accumulators(tiles) <= 192 or warps_m * warps_n < 4:
             continue
         blocks = product.variant(tiles).view.blocks(tiles.tile_m, tiles.tile_n)
+        # The copies leave the workspace no larger than the tensors.
+        packed = 0 if product.problem.packed_weights else sum(product.variant(tiles).packing.packed.values())
+        copies = (room - packed) // (4 * max(product.view.result_elements, 1))
         # Worth a look: no split, and the splits that just fill one, two or three groups per compute unit.
         filling = {
-            max(count for count in splits if count == 1 or count * blocks <= waves * units)
+            max(count for count in splits if count == 1 or (count * blocks <= waves * units and count <= copies))
             for waves in (0, 0.5, 1, 2, 3)
         }
         configs += [Config(tiles, splits=count, stages=each) for count in sorted(filling) for each in stages]
