@@ -122,7 +122,12 @@ def test_float8_convolves_forward_only():
 
 @pytest.mark.parametrize(
     ("name", "batch", "direction", "place"),
-    [("unet3d", 2, "forward", 2), ("diffusion_unet", 8, "forward", 14), ("unet3d", 2, "backward_weights", 13)],
+    [
+        ("unet3d", 2, "forward", 2),
+        ("unet3d", 2, "forward", 12),
+        ("diffusion_unet", 8, "forward", 14),
+        ("unet3d", 2, "backward_weights", 13),
+    ],
 )
 def test_the_choice_keeps_its_workspace_within_the_tensors(name, batch, direction, place):
     layout = "NCHW" if direction == "forward" else "NHWC"
