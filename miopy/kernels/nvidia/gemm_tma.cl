@@ -59,7 +59,7 @@ INLINE void multiply_tap(acc_t sums[WARP_M][TILE_N / 2], const Descriptor *block
 
 KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                      {{ "global const float *input_scale, global const float *input_shift," * INPUT_TERMS }}
-                     global uchar *maps, {{ "global float4 *parts, " if MOMENTS else "" }}RESULT_PARAMETERS, Sizes sizes) {
+                     global uchar *maps, {{ "global float4 *parts, " * MOMENTS }}RESULT_PARAMETERS, Sizes sizes) {
     NEEDS_SM_90A;
     DECLARE_TILES(memory, SLOTS_BYTES + STORE_BYTES + 256 + (PIXEL_STAGES + WEIGHT_STAGES) * 16 + LANDED_BYTES);
     local uchar *const room = memory + SLOTS_BYTES;

@@ -10,7 +10,7 @@ from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import INPUT_TERMS, ConvProblem, extras_of
 from miopy.solvers.common import input_activation, moments, split_k
-from miopy.solvers.common.cost import least_bytes
+from miopy.solvers.common.cost import activation_slots, least_bytes
 from miopy.solvers.common.direct_general import border_plan
 from miopy.solvers.common.grid import balanced, ceil_div, round_up
 from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost, tma_extras, tma_operands
@@ -191,6 +191,7 @@ class Pipeline:
             straddling=lines * pixel_share + weight_taps * self.tap_bytes / weight_line * weight_share,
             longest=window.patch / window.channels / max(window.mean_taps, 1e-3),
             promotes=self.promotes,
+            activation=activation_slots(self.problem) * (config.splits == 1),
             awaits_residual=self.problem.residual and config.splits == 1 and not store.residual_bytes,
         )
         if not source.gathering_warps:
