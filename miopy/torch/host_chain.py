@@ -40,6 +40,7 @@ def joined(links: Sequence[Any], bounds: Sequence[Bound], outputs: Sequence[int]
     assert isinstance(stream, OpenCLStream)
     steps = [_Step(*each, place) for place, each in enumerate(zip(links, bounds, strict=True), inputs)]
     slot_of, slot_bytes = _slots(steps, outputs)
+    checks = [(step.bound.is_current, step.read) for step in steps if step.bound.is_current is not None]
     blanks, results = [None] * len(steps), getter(outputs)
 
     def queue_all(
@@ -47,7 +48,7 @@ def joined(links: Sequence[Any], bounds: Sequence[Bound], outputs: Sequence[int]
     ) -> bool:
         held += (slots := [stream.share(allocate((nbytes,), _BYTE, nbytes)) for nbytes in slot_bytes])
         for step in steps:
-            call, place = step.current_call(values), step.place
+            call, place = step.current_call(values[0]), step.place
             if call is None:
                 return False
             held.append(call)
@@ -63,7 +64,8 @@ def joined(links: Sequence[Any], bounds: Sequence[Bound], outputs: Sequence[int]
             named[call.result] = buffers[place]
             with stream.lock:
                 call.executable.run(stream, named)
-        return True
+        # The kernels run meanwhile. If a packed copy turns out stale, nobody sees what they made of it.
+        return all(is_current(read(values)) for is_current, read in checks)
 
     def shortcut(*tensors: Tensor) -> Any:
         environment.refuse_if_forked()
@@ -93,12 +95,10 @@ class _Step:
         spent = [value for name, value in self.operands.items() if name in _OVERWRITABLE and value in link.drops]
         self.overwritten = next((value for value in spent if link.reads.count(value) == 1), None)
 
-    def current_call(self, values: Sequence[Any]) -> PreparedCall | None:
-        if (is_current := self.bound.is_current) is not None and not is_current(self.read(values)):
-            return None
+    def current_call(self, tensor: Tensor) -> PreparedCall | None:
         if (ask := self._ask) is None:
             return self._call()
-        call, is_settled = ask(values[0])
+        call, is_settled = ask(tensor)
         if is_settled:
             self._call, self._ask = weakref.ref(call), None
         return call
