@@ -1,9 +1,10 @@
 """The CPU's dense convolution with the channels last (kernels/cpu/direct_channels_last.cl)."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from miopy import layouts
+from miopy import dtypes, layouts
 from miopy.device import Device
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
@@ -194,6 +195,9 @@ class _Product(cores.Work):
         # Accumulators that leave one by one, at the end of the filters.
         per_tile = panels * per_panel + config.tile_m * (window.filters % panel > 0) * (8 + window.filters % 4 * 3)
         per_pixel, runs = 4.0, window.mean_taps / (window.slides[2].most_taps if window.groups == 1 else 1)
+        if window.groups > 1 and window.channels * dtypes.size_of(self.problem.dtype) <= 64:
+            # A group's lines lie far apart, so each that is new is waited for.
+            per_pixel += 14 * math.prod(min(slide.step, slide.most_taps) for slide in window.slides)
         if config.staged:
             per_pixel += 16 + 12 * runs + 1.5 * words / width
         else:

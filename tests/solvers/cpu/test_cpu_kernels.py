@@ -23,6 +23,7 @@ TYPICAL = [
     ("WinogradGradient", False, (*DENSE[:2], {"padding": 1, "direction": "backward_weights"})),
     ("WinogradRows", False, ((2, 19, 75), (70, 19, 7), {"padding": 9, "dilation": 3})),
     ("DepthwiseRows", True, DEPTHWISE),
+    ("DepthwiseRows", True, ((1, 32, 5, 9), (32, 8, 3, 3), {"padding": 1, "groups": 4})),
     ("DepthwisePlanes", False, DEPTHWISE),
     ("DepthwiseGradient", True, (*DEPTHWISE[:2], DEPTHWISE[2] | {"direction": "backward_weights"})),
     ("ImageFilter", False, ((1, 1, 30, 150), (1, 1, 5, 5), {"padding": 2})),
@@ -159,6 +160,8 @@ def test_the_faster_cpu_runtime_comes_first():
         ("DirectChannelsLast", ((2, 5, 7, 3), (23, 5, 1, 1), {}), {}),
         ("DirectChannelsLast", ((1, 6, 5, 5), (70, 3, 3, 3), {"groups": 2}), {"block_n": 16}),
         ("DepthwiseRows", ((2, 232, 5, 16), (232, 1, 5, 5), {"padding": 2, "groups": 232}), {"item_w": 3}),
+        ("DepthwiseRows", ((1, 9, 4, 9), (24, 3, 3, 3), {"stride": 2, "groups": 3}), {}),
+        ("DepthwiseRows", ((1, 24, 4, 9), (24, 4, 3, 3), {"padding": 1, "groups": 6}), {}),
         ("DepthwiseRows", ((1, 6, 4, 9), (6, 1, 3, 3), {"padding": 5, "groups": 6}), {"item_w": 2}),
     ],
 )
