@@ -41,6 +41,15 @@ def image():
     return torch.randn(2, 4, 6, 6)
 
 
+class Residual(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(16, 16, 1), norm
+
+    def forward(self, x):
+        return (self.norm(self.conv(x)) + x).relu()
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

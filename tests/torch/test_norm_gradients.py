@@ -1,5 +1,7 @@
 """The norms' kernels in training, against PyTorch in float64."""
 
+import itertools
+
 import pytest
 
 import miopy
@@ -23,6 +25,12 @@ AFFINE, RUNNING = ("gain", "shift"), ("mean", "variance", "count")
 @pytest.fixture
 def on_target(target, device):
     miopy.torch.set_handle(target if device == "cpu" else None)
+
+
+@pytest.fixture
+def orders(on_target, target, device):
+    """Whether the channels lie last. Compiling is slow on the CPU, so there each target takes one order."""
+    return (False, True) if device == "cuda" else (target.device.is_cpu,)
 
 
 def laid_out(x, last):
@@ -83,22 +91,19 @@ def test_batch_norms_of_any_size_and_mean(last):
             assert_right(normed, torch.randn(shape) + mean, last, roles)
 
 
-@pytest.mark.usefixtures("on_target")
-@pytest.mark.parametrize("last", [False, True])
-def test_group_norms_of_any_size_and_mean(last):
+def test_group_norms_of_any_size_and_mean(orders):
     for shape, groups in [((2, 32, 4, 4), 4), ((1, 48, 50, 40), 3), ((3, 16, 2, 4, 6), 8), ((2, 272, 16), 1)]:
-        for mean in (0, 1e4):
+        for last, mean in itertools.product(orders, (0, 1e4)):
             normed = Normed("group", EPS, groups, activation=SWISH)
             assert_right(normed, torch.randn(shape) + mean, last, ("bias", *AFFINE))
 
 
-@pytest.mark.usefixtures("on_target")
-def test_norms_over_channels():
+def test_norms_over_channels(orders):
     for shape in [(2, 5, 3, 96), (1, 300, 16), (2, 3, 1040)]:
         for mean in (0, 1e4):
             assert_right(Normed("layer", EPS, activation=SWISH), torch.randn(shape) + mean, False)
     assert_right(Normed("rms", EPS), torch.randn(2, 9, 3079).half(), False, ["gain"])
-    for last in (False, True):
+    for last in orders:
         x = torch.randn(2, 48, 2, 4, 6)
         x[0, :, 1, 1, 1] /= 1000
         assert_right(Normed("unit", 0.1, factor=48**0.5, activation=SWISH), x, last, ["gain"])

@@ -37,6 +37,7 @@ def call(
             given["w"] = upsampling.summed_taps(w, factors, fused.groups, last)
         else:
             given["x"] = upsampling.upsampled(x, factors)
+    options = {name: each for name, each in options.items() if not (trains and name == "site")}
     # Inductor fuses these copies with what comes before them. Weights that get packed need none.
     for role in ("x", "residual", "addend", *(() if "site" in options else ("w",))):
         if role in given:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -23,6 +24,9 @@ __all__ = ["NormStep", "Normed", "pays", "run", "run_in_training"]
 
 # On the CPU, PyTorch is done with fewer elements in the time that a launch takes.
 LEAST_ON_CPU = 3 << 18
+
+# While PyTorch is asked for a result's form, so that a step inside `as_written` leaves the answer to it too.
+_is_sampling = ContextVar("is_sampling", default=False)
 
 
 def pays(normed: Normed, x: Tensor, trains: bool = False) -> bool:
@@ -52,7 +56,11 @@ class NormStep(Site):
 
     def _checked(self, tensors: tuple[Any, ...]) -> tuple[Any, Shortcut | None]:
         normed, given = self._normed, dict(zip(self._roles, tensors, strict=True))
-        if any(not isinstance(each, Tensor) for each in tensors) or not settings.is_unobserved(tensors):
+        if (
+            _is_sampling.get()
+            or any(not isinstance(each, Tensor) for each in tensors)
+            or not settings.is_unobserved(tensors)
+        ):
             return self._as_written(*tensors), None
         trains = settings.wants_gradient(tensors)
         form = self._form(given) if normed.suits(given) and pays(normed, tensors[0], trains) else None
@@ -72,13 +80,14 @@ class NormStep(Site):
             return x.dtype, _is_channels_last(x)
         axis = normed.axis % x.dim()
         corner = tuple(slice(None if each == axis else 2) for each in range(x.dim()))
-        with torch.no_grad():
-            sample = self._as_written(
-                *(
-                    each[corner].clone() if role in WHOLE else each.clone() if role in RUNNING else each
-                    for role, each in given.items()
-                )
-            )
+        token = _is_sampling.set(True)
+        try:
+            with torch.no_grad():
+                copies = {role: given[role].clone() for role in given.keys() & RUNNING}
+                copies |= {role: given[role][corner].clone() for role in given.keys() & WHOLE}
+                sample = self._as_written(*{**given, **copies}.values())
+        finally:
+            _is_sampling.reset(token)
         is_hidden = normed.feeds_convolutions and x.is_cuda
         last, dtype = axis == 1 and _is_channels_last(x if is_hidden else sample), sample.dtype
         if is_forced := axis == 1 and normed.channels_last is not None:
