@@ -123,4 +123,6 @@ def _seconds(window: SlidingWindow, device: Device, config: Config, traffic: flo
     # The last channels go one by one.
     vectors = ceil_div(window.groups, config.width)
     moving *= vectors + window.groups % config.width
-    return cpu_seconds(device, window.batch * (vectors * multiplying + moving), _items(window, config)) + 0.5 * traffic
+    # With the channels last, a plane has one line of each pixel, which memory cannot stream.
+    waiting = traffic * (1 if window.across_channels else 0.5)
+    return cpu_seconds(device, window.batch * (vectors * multiplying + moving), _items(window, config)) + waiting
