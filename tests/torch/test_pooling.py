@@ -1,5 +1,7 @@
 """Pooling and squeeze-and-excite's gate, as kernels and as steps of a converted model."""
 
+import functools
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -8,9 +10,10 @@ from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402, N812
 
 import miopy.torch  # noqa: E402
+from miopy.solvers.generic.pooling import Gate, Mean, Window  # noqa: E402
 from miopy.torch import binding  # noqa: E402
 from miopy.torch.fusion import pooling  # noqa: E402
-from miopy.torch.fusion.pooling import Pooled, PoolStep  # noqa: E402
+from miopy.torch.fusion.pooling import PoolStep  # noqa: E402
 from miopy.torch.live import Bound  # noqa: E402
 from tests.helpers.torch_support import assert_close, conv, image, operators_of, pair  # noqa: E402
 
@@ -49,16 +52,22 @@ def assert_right(pooled, function, *tensors):
 def test_the_kernels_agree_with_pytorch(dtype, shapes, device):
     for shape in SHAPES + shapes if device == "cuda" else shapes:
         x = images(shape, dtype) if shape[1] > 3 else torch.randn(shape).to(dtype, memory_format=torch.channels_last)
-        assert_right(Pooled("mean"), lambda x: x.mean((2, 3)), x)
-        assert_right(Pooled("mean"), lambda x: x.mean((2, 3), keepdim=True), x)
-        assert_right(Pooled("mean"), lambda x: F.adaptive_avg_pool2d(x, 1), x)
-        assert_right(Pooled("max", (3, 3), (2, 2), (1, 1)), lambda x: F.max_pool2d(x, 3, 2, 1), x)
-        assert_right(Pooled("max", (3, 3), (2, 3), (1, 0)), lambda x: F.max_pool2d(x, 3, (2, 3), (1, 0), 1, True), x)
+        assert_right(Mean(), lambda x: x.mean((2, 3)), x)
+        assert_right(Mean(), lambda x: x.mean((2, 3), keepdim=True), x)
+        assert_right(Mean(), lambda x: F.adaptive_avg_pool2d(x, 1), x)
+        assert_right(Window("max", (3, 3), (2, 2), (1, 1)), lambda x: F.max_pool2d(x, 3, 2, 1), x)
+        assert_right(Window("max", (3, 3), (2, 3), (1, 0)), lambda x: F.max_pool2d(x, 3, (2, 3), (1, 0), 1, True), x)
+        for counts in (False, True):
+            average = functools.partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1, count_include_pad=counts)
+            assert_right(
+                Window("average", (3, 3), (2, 2), (1, 1), counts), functools.partial(average, ceil_mode=True), x
+            )
         gate = 4 * torch.randn(*shape[:2], 1, 1).to(dtype)
         gate[0, 0] = torch.nan
-        assert_right(Pooled("gate"), lambda x, gate: gate * x, x, gate)
+        assert_right(Gate(), lambda x, gate: gate * x, x, gate)
         gate[0, -1] = -torch.inf
-        assert_right(Pooled("gate", has_sigmoid=True), lambda x, gate: x * gate.sigmoid(), x, gate)
+        assert_right(Gate(has_sigmoid=True), lambda x, gate: x * gate.sigmoid(), x, gate)
+        assert_right(Gate(True, True, True), lambda x, gate, y: (x * gate.sigmoid() + y).relu(), x, gate, x.flip(1))
 
 
 class Excited(nn.Module):
@@ -74,13 +83,19 @@ class Excited(nn.Module):
 
 SPELLINGS = {
     "timm": (lambda x: x.mean((2, 3), keepdim=True), lambda x, gate: x * torch.sigmoid(gate)),
+    "with a shortcut": (
+        lambda x: F.avg_pool2d(x, 2, ceil_mode=True).mean((-1, -2), keepdim=True),
+        lambda x, gate: F.relu(x + x * gate.sigmoid()),
+    ),
     "torchvision": (lambda x: F.adaptive_avg_pool2d(x, (1, 1)), lambda x, gate: F.hardsigmoid(gate) * x),
 }
 NEAR_MISSES = {
     "a gate for each position": (lambda x: x, lambda x, gate: x * gate.sigmoid()),
     "a mean over rows": (lambda x: x.mean((0, 2), keepdim=True), lambda x, gate: x * gate.sigmoid()),
     "a dilated window": (lambda x: F.max_pool2d(x, 2, dilation=5), lambda x, gate: x * gate.sigmoid()),
-    "x is read again": (SPELLINGS["timm"][0], lambda x, gate: x * gate.sigmoid() + x),
+    "x is read again": (SPELLINGS["timm"][0], lambda x, gate: x * gate.sigmoid() - x),
+    "a shortcut that is broadcast": (SPELLINGS["timm"][0], lambda x, gate: (x * gate.sigmoid() + gate).relu()),
+    "a divisor": (lambda x: F.avg_pool2d(x, 5, divisor_override=3), lambda x, gate: x * gate.sigmoid()),
 }
 
 

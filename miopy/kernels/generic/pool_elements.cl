@@ -1,7 +1,7 @@
 {# What the kernels between convolutions share. The channels lie last, in VECTORS vectors of WIDTH to a position.
 
    Those over whole images cut each into SPLITS runs of positions, and its channels into BLOCKS. A GPU's work-group is
-   COLUMNS by SLICES work-items, where a column is one vector of channels. A CPU's one item takes all columns in turn. #}
+   COLUMNS by SLICES work-items, where a column is one vector of channels. A CPU's item takes all of them. #}
 {% from "common/elements.cl" import reader, writer with context %}
 typedef float{{ lanes(WIDTH) }} values_t;
 typedef {{ c_type(dtype) }} source_t;

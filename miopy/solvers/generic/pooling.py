@@ -5,6 +5,7 @@ Every size but a window's arrives at run time, so a network's layers share a few
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 from miopy import dtypes
 from miopy.device import Device
@@ -40,6 +41,32 @@ class Images:
         return self.batch * self.positions * self.channels
 
 
+@dataclass(frozen=True)
+class Mean:
+    """Over each whole image."""
+
+    kind: ClassVar = "mean"
+
+
+@dataclass(frozen=True)
+class Window:
+    kind: Literal["max", "average"]
+    taps: Pair
+    stride: Pair
+    padding: Pair
+    counts_padding: bool = False
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A factor for each image and channel."""
+
+    kind: ClassVar = "gate"
+    has_sigmoid: bool = False
+    has_residual: bool = False
+    has_relu: bool = False
+
+
 def mean(images: Images, device: Device) -> Plan:
     """From "x" to "y", which has one position to an image."""
     run = _cpu_run(images) if device.is_cpu else _LONGEST_RUN
@@ -55,26 +82,35 @@ def mean(images: Images, device: Device) -> Plan:
     return Plan((first, second), {"parts": 4 * parts.elements})
 
 
-def gate(images: Images, has_sigmoid: bool, device: Device) -> Plan:
-    """From "gated", and "gate" with one position to an image, to "y", which may be "gated" itself."""
-    sizes = _shares(images, device, 32, _cpu_run(images) if device.is_cpu else 4) | {"HAS_SIGMOID": has_sigmoid}
-    return Plan((_over_images("pool_gate", ("gated", "gate", "y"), images, device, sizes),))
+def gate(images: Images, gating: Gate, device: Device) -> Plan:
+    """From "gated", "gate" with one position to an image, and any "residual", to "y", which may be either large one."""
+    sizes = _shares(images, device, 32, _cpu_run(images) if device.is_cpu else 4) | {"HAS_SIGMOID": gating.has_sigmoid}
+    buffers = ("gated", "gate", "residual" if gating.has_residual else "gated", "y")
+    launch = _over_images("pool_gate", buffers, images, device, sizes)
+    flags = {"HAS_RESIDUAL": gating.has_residual, "HAS_RELU": gating.has_relu}
+    return Plan((replace(launch, constants={**launch.constants, **flags}),))
 
 
-def maximum(images: Images, taps: Pair, stride: Pair, padding: Pair, result: Pair, device: Device) -> Plan:
+def over_windows(images: Images, window: Window, result: Pair, device: Device) -> Plan:
     """From "x" to "y". Each window must reach the image."""
     width = _width(images, device)
     vectors = images.channels // width
     items = images.batch * result[0] * result[1] * (1 if device.is_cpu else vectors)
-    pairs = {"SOURCE": (images.height, images.width), "RESULT": result, "STRIDE": stride, "PAD": padding}
+    pairs = {"SOURCE": (images.height, images.width), "RESULT": result, "STRIDE": window.stride, "PAD": window.padding}
     sizes = {f"{name}_{axis}": pair[at] for name, pair in pairs.items() for at, axis in enumerate("HW")}
+    sizes |= {"VECTORS": vectors, "ITEMS": items, "COUNTS_PADDING": int(window.counts_padding)}
     launch = item_launch(
-        "pool_max",
+        "pool_window",
         ("x", "y"),
         device,
         items,
-        constants={"WIDTH": width, "TAPS_H": taps[0], "TAPS_W": taps[1]},
-        sizes={name: RunTime(size) for name, size in (sizes | {"VECTORS": vectors, "ITEMS": items}).items()},
+        constants={
+            "WIDTH": width,
+            "TAPS_H": window.taps[0],
+            "TAPS_W": window.taps[1],
+            "AVERAGES": window.kind == "average",
+        },
+        sizes={name: RunTime(size) for name, size in sizes.items()},
         context={"dtype": images.dtype, "out_dtype": images.dtype},
         wide=_is_wide(images, device),
         seconds=memory_seconds(device, images.elements * dtypes.size_of(images.dtype)),

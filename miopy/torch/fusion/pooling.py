@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from miopy.dispatch.arrays.backend import ArrayBackend
 from miopy.dispatch.prepared import PreparedCall
 from miopy.plan import Plan
 from miopy.solvers.generic import pooling
-from miopy.solvers.generic.pooling import Images, Pair
+from miopy.solvers.generic.pooling import Gate, Images, Mean, Window
 from miopy.torch import kernel_calls, observing, settings
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
@@ -23,20 +22,8 @@ from miopy.torch.sites import Shortcut, Site
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-
-@dataclass(frozen=True)
-class Pooled:
-    """All but the tensors. A "mean" is over whole images, and a "gate" has a factor for each image and channel."""
-
-    kind: Literal["mean", "max", "gate"]
-    taps: Pair = (1, 1)
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    has_sigmoid: bool = False
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return ("gated", "gate") if self.kind == "gate" else ("x",)
+# All of a step but its tensors.
+Pooled = Mean | Window | Gate
 
 
 class PoolStep(Site):
@@ -63,7 +50,7 @@ class PoolStep(Site):
             return as_written(*tensors), None
         result = _run(backend, call, pooled, tensors, last)
         binding = kernel_calls.binding_of(backend, call, pooled.kind, last, result)
-        operands: Any = {role: place for place, role in enumerate(pooled.roles)}
+        operands: Any = {role: place for place, role in enumerate(_roles(pooled))}
         return result, None if observing.observer else Bound(binding, operands)
 
     def _prepared(
@@ -88,8 +75,10 @@ def _suit(tensors: Sequence[Tensor]) -> bool:
         return False
     if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
         return False
-    form = ((*x.shape[:2], 1, 1), x.dtype, x.device, True)
-    return all((each.shape, each.dtype, each.device, each.is_contiguous()) == form for each in tensors[1:])
+    return all(
+        (each.shape, each.dtype, each.device) == (shape, x.dtype, x.device) and as_laid_out(each, True).is_contiguous()
+        for each, shape in zip(tensors[1:], ((*x.shape[:2], 1, 1), x.shape), strict=False)
+    )
 
 
 def _lies_on(x: Tensor, backend: ArrayBackend) -> bool:
@@ -98,14 +87,16 @@ def _lies_on(x: Tensor, backend: ArrayBackend) -> bool:
     return device.launcher == "cuda" if x.is_cuda else device.is_cpu
 
 
+def _roles(pooled: Pooled) -> tuple[str, ...]:
+    return ("gated", "gate", "residual")[: 2 + pooled.has_residual] if isinstance(pooled, Gate) else ("x",)
+
+
 def _plan(pooled: Pooled, images: Images, shape: tuple[int, ...], device: Device) -> Plan:
-    if pooled.kind == "mean":
-        return pooling.mean(images, device)
-    if pooled.kind == "gate":
-        return pooling.gate(images, pooled.has_sigmoid, device)
-    return pooling.maximum(images, pooled.taps, pooled.stride, pooled.padding, (shape[1], shape[2]), device)
+    if isinstance(pooled, Window):
+        return pooling.over_windows(images, pooled, (shape[1], shape[2]), device)
+    return pooling.gate(images, pooled, device) if isinstance(pooled, Gate) else pooling.mean(images, device)
 
 
 def _run(backend: ArrayBackend, call: PreparedCall, pooled: Pooled, tensors: Sequence[Tensor], last: bool) -> Tensor:
-    arrays = {role: as_laid_out(each, True) for role, each in zip(pooled.roles, tensors, strict=True)}
+    arrays = {role: as_laid_out(each, True) for role, each in zip(_roles(pooled), tensors, strict=True)}
     return as_result(backend.run(call, arrays, None, None), last)
