@@ -177,19 +177,24 @@ class Jobs(cores.Work, ABC):
         rows = window.groups * round_up(tiles, config.tile_m)
         spilled = min(4 * points * block_m * (gemm_k + panel) / cache, 2) / 2
         per_tile = self.products(config) * gemm_k / self.repeats * register_tile.step_cycles(FLOAT32, config)
+        per_tile *= 1.05 if config.tile_m * config.tile_vectors < 12 else 1  # Too few to hide a late load.
         per_tile += points * (10 + config.tile_m * config.tile_vectors)
         multiplying = rows / config.tile_m * ceil_div(window.filters, panel) * per_tile * (1 + 0.08 * spilled)
 
         # The last few channels and filters go one by one.
         inputs = gemm_k / config.width + 4 * self.repeats * (window.channels % config.width > 0)
         outputs = ceil_div(window.filters, config.width) + (window.filters % config.width > 0)
-        transforming = rows * points * ((5 + 3 * spilled) * inputs * ceil_div(window.filters, block_n) + 4 * outputs)
+        # A panel's products are read back from the first cache only if they fit it.
+        per_output = 3 + 4 * min(4 * points * block_m * panel / 65536, 1)
+        transforming = (5 + 3 * spilled) * inputs * ceil_div(window.filters, block_n) + per_output * outputs
+        transforming *= rows * points
         transforming *= 1 if layouts.is_channels_last(self.problem.layout) else self.transposing_cost
         passes, weight_bytes = ceil_div(tiles, block_m), self._weight_bytes(config)
         if config.pack:
             # Weights come from the last cache, or from memory, while the products run.
             streaming = passes * weight_bytes / (10 if weight_bytes < 12e6 else 7.5)
-            multiplying = max(multiplying, streaming) + 0.3 * min(multiplying, streaming)
+            exposed = 0.1 if weight_bytes < 3e6 else 0.3
+            multiplying = max(multiplying, streaming) + exposed * min(multiplying, streaming)
         else:
             transforming += passes * (self._weight_cycles(config) + weight_bytes / 24)
         return cpu_seconds(self.device, multiplying + transforming, jobs, self.traffic)
