@@ -11,7 +11,7 @@ from torch.nn import functional  # noqa: E402
 
 import miopy.torch  # noqa: E402
 from miopy.torch.fusion import norms  # noqa: E402
-from tests.helpers.torch_support import assert_close, conv, image, norm, pair  # noqa: E402
+from tests.helpers.torch_support import assert_close, assert_keeps_inferring_alike, conv, image, norm, pair  # noqa: E402
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("device")]
 
@@ -96,6 +96,27 @@ def test_linear_layers_between_convolutions(device, body, freeze):
             assert_close(ours(x), stock(x), tolerance)
             assert ours(x).stride() == stock(x).stride()
     assert [row.fused for row in miopy.torch.report(ours, x).rows] == [(), ("gelu",), ("scale", "residual")]
+
+
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.nothing, self.norm = conv(), conv(), norm()
+        self.again, self.nothing = self.a, None
+
+    def forward(self, x):
+        for child in self.children():
+            x = child(x)
+        return x
+
+
+def test_children_run_once_each_in_their_order():
+    ours, stock = pair(Stage())
+    assert_keeps_inferring_alike(ours, stock)
+    assert [row.fused for row in miopy.torch.report(ours, image()).rows] == [("batch norm",)]
+    for model in (ours, stock):
+        model.nothing = nn.Tanh()
+    assert_keeps_inferring_alike(ours, stock)
 
 
 class Caching(nn.Module):

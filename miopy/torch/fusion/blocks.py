@@ -20,6 +20,8 @@ from miopy.torch.fusion.tracing import Trace
 _MOST_MISSES = 8
 # Each has its own packed weights. Further kinds of call run as written.
 _MOST_PROGRAMS = 8
+# So many convolutions gain from one chain, and from its layout, though nothing fuses.
+_LEAST_CHAINED = 3
 _PROGRAMS = "programs"
 
 Found = tuple[Program, list[Any]] | None
@@ -42,7 +44,8 @@ def may_fuse(module: nn.Module) -> bool:
     trace = Trace(module, [Tensor] * max(count, not keywords), keywords)
     found = [] if trace.failure else matcher.matches(trace.graph)
     trace.forget_objects()
-    return trace.lacked_inputs or any(len(each.nodes) > 1 or isinstance(each.fused, Normed) for each in found)
+    fuses = any(len(each.nodes) > 1 or isinstance(each.fused, Normed) for each in found)
+    return trace.lacked_inputs or fuses or len(found) >= _LEAST_CHAINED
 
 
 def is_lone_norm(module: nn.Module) -> bool:

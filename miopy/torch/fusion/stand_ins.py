@@ -2,6 +2,7 @@
 
 import builtins
 import dis
+import functools
 import math
 import operator
 import sys
@@ -131,7 +132,10 @@ class Module(_Hiding):
         self.__trace, self._miopy_module, self.__after = trace, module, after
 
     def __getattr__(self, name: str) -> Any:
-        return self.__trace.attribute(self._miopy_module, name, self.__after)
+        trace, module = self.__trace, self._miopy_module
+        if name in ("children", "named_children") and trace.inherits(module, "children", "named_children"):
+            return functools.partial(self.__distinct_children, name == "named_children")
+        return trace.attribute(module, name, self.__after)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__trace.call(self._miopy_module, args, kwargs)
@@ -156,12 +160,22 @@ class Module(_Hiding):
         raise UntraceableError("modules are compared")
 
     def __children(self, method: str) -> list[Any]:
-        trace, module = self.__trace, self._miopy_module
-        if not any(getattr(type(module), method, None) is getattr(stock, method) for stock in _CONTAINERS):
-            raise UntraceableError(f"it calls {method} of a {type(module).__name__}")
-        children = trace.read(module.__dict__, "_modules")
+        if not any(getattr(type(self._miopy_module), method, None) is getattr(stock, method) for stock in _CONTAINERS):
+            raise UntraceableError(f"it calls {method} of a {type(self._miopy_module).__name__}")
+        return [*self.__by_name().values()]
+
+    def __distinct_children(self, with_names: bool) -> Iterator[Any]:
+        distinct: dict[int, tuple[str, Any]] = {}
+        for name, child in self.__by_name().items():
+            distinct.setdefault(id(child), (name, child))
+        pairs = [pair for pair in distinct.values() if pair[1] is not None]
+        return iter(pairs if with_names else [each for _, each in pairs])
+
+    def __by_name(self) -> dict[str, Any]:
+        trace = self.__trace
+        children = trace.read(self._miopy_module.__dict__, "_modules")
         trace.conditions.orders.append((children, list(children)))
-        return [trace.stand_in(trace.read(children, name)) for name in children]
+        return {name: trace.stand_in(trace.read(children, name)) for name in children}
 
 
 class _Slice(_Hiding):

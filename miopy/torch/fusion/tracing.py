@@ -183,6 +183,14 @@ class Trace(fx.proxy.GraphAppendingTracer):
             self.read(mapping, name)
         return hasattr(object, name)
 
+    def inherits(self, module: nn.Module, *names: str) -> bool:
+        """Whether these methods are those that every module has."""
+        members = (self.read(self.members_with(module, name) or {}, name) for name in names)
+        is_own = any(self.read(module.__dict__, name) is not ABSENT for name in names)
+        return not is_own and all(
+            compat.is_pytorchs_own(each) and each.__module__ == nn.Module.__module__ for each in members
+        )
+
     def _member(self, module: nn.Module, members: Mapping[str, Any], name: str) -> Any:
         member = members[name]
         if type(member) is property:
