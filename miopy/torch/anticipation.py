@@ -36,9 +36,10 @@ def _anticipate(weight: Tensor) -> None:
         with contextlib.suppress(MiopyError):  # The first call will raise it again.
             engine = resolved(current.handle)._backend_of(weight).engine
             with engine.runtime.beside_capture():
-                engine.compiler.program(engine.compiler.kept_sources(Plan((terms,)))[0])
+                # A first call needs the terms first, and so compiles those itself meanwhile.
                 if not current.deterministic:
                     engine.deferral.expect(problem)
+                engine.compiler.program(engine.compiler.kept_sources(Plan((terms,)))[0])
 
     # No daemon, since an exit under a compiling driver can crash.
     threading.Thread(target=work, name="miopy anticipation").start()

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import types
 
 import numpy as np
 import psutil
@@ -173,6 +174,19 @@ def test_on_a_gpu_a_busy_caller_pauses_for_the_race(handles, monkeypatch):
     scheduler_of(handle).last_news = 0
     eventually(lambda: convolve(handle) == OWN)
     assert len(rankings(handle)) == 1
+
+
+def test_turns_follow_closely_after_a_lull_and_then_keep_to_their_share(monkeypatch):
+    now, given, pauses = 100.0, turns.Turns(), []
+    monkeypatch.setattr(turns, "time", types.SimpleNamespace(monotonic=lambda: now))
+    while now < 160:
+        now += 0.05
+        if given.is_due:
+            given.begin()
+            pauses.append(now := now + 0.1)
+            given.end()
+    assert pauses[5] - pauses[0] == pytest.approx(5 * 0.15)
+    assert len(pauses) * 0.1 == pytest.approx(60 / 3, abs=1)
 
 
 def test_where_no_worker_can_start_calls_wait_for_their_kernels(handles, monkeypatch, caplog):

@@ -7,8 +7,8 @@ _BUSY_SHARE = 0.25
 _WINDOW_SECONDS = 0.04
 # A turn starts no further race after the first figure, and ends at the second.
 _TURN_SECONDS, LONGEST_TURN_SECONDS = 0.05, 0.5
-# The share of the caller's time that turns may take.
-_TURN_SHARE = 1 / 3
+# The share of the caller's time that turns may take, counting at most so many seconds that went by without one.
+_TURN_SHARE, _SAVED_SECONDS = 1 / 3, 1.5
 
 
 class Activity:
@@ -51,5 +51,6 @@ class Turns:
 
     def end(self) -> None:
         if self.is_given:
-            self._next = self._started + (time.monotonic() - self._started) / _TURN_SHARE
+            lasted = time.monotonic() - self._started
+            self._next = max(self._next, self._started - _SAVED_SECONDS) + lasted / _TURN_SHARE
         self.is_wanted = self.is_given = False
