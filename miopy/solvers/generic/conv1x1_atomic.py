@@ -72,6 +72,8 @@ def _launch(view: GemmView, device: Device, config: Config, target: Epilogue) ->
     groups = view.blocks(rows, columns) * config.splits
     flops = 2 * groups * rows * columns * view.mean_k / config.splits
     atomic_bytes = view.result_elements * config.splits * (160 if device.is_cpu else 12)
+    # A GPU's work-items read their operands by the element, each from a sector of its own.
+    read_bytes = 0 if device.is_cpu else 16 * (view.a.elements + view.b.elements)
     return Launch(
         "conv1x1_atomic",
         (view.a.buffer, view.b.buffer, target.buffer),
@@ -81,5 +83,6 @@ def _launch(view: GemmView, device: Device, config: Config, target: Epilogue) ->
         sizes=view.sizes() | {"SPLIT_STRIDE": 0},
         context={"view": view, "epilogue": target},
         wide=view.wide,
-        seconds=compute_seconds(device, flops, 0.05 if device.is_cpu else 0.15) + memory_seconds(device, atomic_bytes),
+        seconds=compute_seconds(device, flops, 0.05 if device.is_cpu else 0.15)
+        + memory_seconds(device, atomic_bytes + read_bytes),
     )

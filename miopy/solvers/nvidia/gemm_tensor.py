@@ -78,7 +78,10 @@ def shortlist(product: Product) -> list[Config]:
             max(count for count in splits if count == 1 or (count * blocks <= waves * units and count <= copies))
             for waves in (0, 0.5, 1, 2, 3)
         }
-        configs += [Config(tiles, splits=count, stages=each) for count in sorted(filling) for each in stages]
+        # Gathering needs the cache that more stages would take for local memory.
+        variant = product.variant(tiles)
+        useful = [each for each in stages if each <= 3 or (variant.a.piece and variant.b.piece)]
+        configs += [Config(tiles, splits=count, stages=each) for count in sorted(filling) for each in useful]
     return [config for config in configs if legal.allows(config) and not _is_cramped(product, config)]
 
 

@@ -90,7 +90,7 @@ class Cycles(NamedTuple):
     first_fill: float = 0.0164
     # For each result that is stored alone.
     lone_store: float = 0.0402
-    # For each slot of a result's activation.
+    # For each slot of a result's activation, with warps enough to hide its latencies.
     activation: float = 0.00565
     # The share that counts of what the longest stride phase takes beyond the mean.
     imbalance: float = 0.824
@@ -139,7 +139,7 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
     storing = work.results * (work.result_size * each_byte + cost.store / store.width + cost.staging * store.staged)
 
     storing += work.results * (work.awaits_residual * cost.residual + (store.width == 1) * cost.lone_store)
-    storing += work.results * work.activation * cost.activation
+    storing += work.results * work.activation * cost.activation * max(3 / (groups * roles.resident), 1)
 
     unhidden = cost.unhidden if min(roles.resident, per_unit) > 1 else 1
     throughput = (
