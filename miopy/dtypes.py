@@ -1,10 +1,9 @@
 """Element types, by NumPy's names, and the rules that combine them."""
 
-import importlib
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 from miopy.errors import BadParameterError
@@ -14,9 +13,8 @@ from miopy.errors import BadParameterError
 class ElementType:
     # A quad is four 8-bit integers in one word.
     kind: Literal["float", "integer", "bool", "quad"]
-    # The module that defines it for NumPy. None for a type that exists only inside kernels.
-    module: Literal["numpy", "ml_dtypes"] | None
-    size: int
+    # None for a type that exists only inside kernels.
+    numpy: type[Any] | None
     # What a kernel stores it as. The narrow floats are plain bits, so that no device needs cl_khr_fp16.
     c_storage: str
     unit_roundoff: float = 0.0
@@ -24,57 +22,34 @@ class ElementType:
 
 FLOAT8 = "float8_e4m3fn"
 TYPES = {
-    FLOAT8: ElementType("float", "ml_dtypes", 1, "uchar", 2.0**-4),
-    "float16": ElementType("float", "numpy", 2, "ushort", 2.0**-11),
-    "bfloat16": ElementType("float", "ml_dtypes", 2, "ushort", 2.0**-8),
-    "float32": ElementType("float", "numpy", 4, "float", 2.0**-24),
-    "float64": ElementType("float", "numpy", 8, "double", 2.0**-53),
-    "int8": ElementType("integer", "numpy", 1, "char"),
-    "uint8": ElementType("integer", "numpy", 1, "uchar"),
-    "int16": ElementType("integer", "numpy", 2, "short"),
-    "uint16": ElementType("integer", "numpy", 2, "ushort"),
-    "int32": ElementType("integer", "numpy", 4, "int"),
-    "uint32": ElementType("integer", "numpy", 4, "uint"),
-    "int64": ElementType("integer", "numpy", 8, "long"),
-    "uint64": ElementType("integer", "numpy", 8, "ulong"),
-    "bool": ElementType("bool", "numpy", 1, "uchar"),
-    "tf32": ElementType("float", None, 4, "float", 2.0**-11),
-    "int8x4": ElementType("quad", None, 4, "uint"),
-    "uint8x4": ElementType("quad", None, 4, "uint"),
+    FLOAT8: ElementType("float", ml_dtypes.float8_e4m3fn, "uchar", 2.0**-4),
+    "float16": ElementType("float", np.float16, "ushort", 2.0**-11),
+    "bfloat16": ElementType("float", ml_dtypes.bfloat16, "ushort", 2.0**-8),
+    "float32": ElementType("float", np.float32, "float", 2.0**-24),
+    "float64": ElementType("float", np.float64, "double", 2.0**-53),
+    "int8": ElementType("integer", np.int8, "char"),
+    "uint8": ElementType("integer", np.uint8, "uchar"),
+    "int16": ElementType("integer", np.int16, "short"),
+    "uint16": ElementType("integer", np.uint16, "ushort"),
+    "int32": ElementType("integer", np.int32, "int"),
+    "uint32": ElementType("integer", np.uint32, "uint"),
+    "int64": ElementType("integer", np.int64, "long"),
+    "uint64": ElementType("integer", np.uint64, "ulong"),
+    "bool": ElementType("bool", np.bool_, "uchar"),
+    "tf32": ElementType("float", None, "float", 2.0**-11),
+    "int8x4": ElementType("quad", None, "uint"),
+    "uint8x4": ElementType("quad", None, "uint"),
 }
 
-
-class _ArrayTypes(Mapping[str, np.dtype[Any]]):
-    """Each is looked up when first asked for, since importing ml_dtypes can take longer than all of miopy."""
-
-    def __init__(self) -> None:
-        self._modules = {name: row.module for name, row in TYPES.items() if row.module}
-        self._known: dict[str, np.dtype[Any]] = {}
-
-    def __getitem__(self, name: str) -> np.dtype[Any]:
-        if name not in self._known:
-            self._known[name] = np.dtype(getattr(importlib.import_module(self._modules[name]), name))
-        return self._known[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._modules
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
-
-    def __len__(self) -> int:
-        return len(self._modules)
-
-
 # The types that an array can have.
-NUMPY = _ArrayTypes()
+NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(row.numpy) for name, row in TYPES.items() if row.numpy}
 FLOATS = tuple(name for name in NUMPY if TYPES[name].kind == "float")
 INTEGERS = tuple(name for name in NUMPY if TYPES[name].kind == "integer")
-HALVES = tuple(name for name in FLOATS if TYPES[name].size == 2)
+HALVES = tuple(name for name in FLOATS if NUMPY[name].itemsize == 2)
 # Floats that kernels hold as bits, and compute with as float32.
 NARROW_FLOATS = (FLOAT8, *HALVES)
-BYTES = tuple(name for name in INTEGERS if TYPES[name].size == 1)
-UNSIGNED = tuple(name for name in NUMPY if name.startswith(("uint", "bool")))
+BYTES = tuple(name for name in INTEGERS if NUMPY[name].itemsize == 1)
+UNSIGNED = tuple(name for name in NUMPY if NUMPY[name].kind in "bu")
 BEYOND_INT32 = ("uint32", "int64", "uint64")
 UNIT_ROUNDOFF = {name: row.unit_roundoff for name, row in TYPES.items() if row.kind == "float"}
 
@@ -98,7 +73,7 @@ def dtype_name(argument: str, given: Any) -> str:
 
 
 def size_of(dtype: str) -> int:
-    return TYPES[dtype].size
+    return NUMPY[dtype].itemsize
 
 
 def result_of(first: str, second: str) -> str:

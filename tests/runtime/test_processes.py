@@ -82,7 +82,7 @@ def test_importing_opens_no_device():
         import pyopencl
         pyopencl.get_platforms = None
         import sys, miopy
-        assert not {"torch", "ml_dtypes"} & sys.modules.keys()
+        assert "torch" not in sys.modules
     """
     assert python(code).returncode == 0
 
