@@ -86,10 +86,10 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
 
     TensorMap weight_map, pixel_map;
     if (copies) {
-        weight_map = publish_map(maps + get_group_id(0) * 256, drafts, weight_tensor(w, sizes));
-{% if not GATHERERS %}
-        pixel_map = publish_map(maps + get_group_id(0) * 256 + 128, drafts + 32, pixel_tensor(source, sizes));
-{% endif %}
+        maps += get_group_id(0) * 256;
+        weight_map = send_map(maps, drafts, weight_tensor(w, sizes));
+        {{ "" if GATHERERS else "pixel_map = send_map(maps + 128, drafts + 32, pixel_tensor(source, sizes));" }}
+        await_maps(maps, GATHERERS ? 1 : 2);
     }
     if (SPECIALISED && warp >= WARPS_M) {
         GIVE_REGISTERS(LOADING_REGISTERS);

@@ -52,14 +52,23 @@ INLINE void draft_map(local uint *draft, Tensor tensor) {
     asm volatile("bar.warp.sync -1;" ::: "memory");
 }
 
-// The same warp then moves it to global memory, where the accelerator reads it.
-INLINE TensorMap publish_map(global uchar *map, local uint *draft, Tensor tensor) {
+// The same warp then moves it to global memory, where the accelerator reads it. Several maps may be under way at once.
+INLINE TensorMap send_map(global uchar *map, local uint *draft, Tensor tensor) {
     asm volatile("//@90a tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned "
                  "[%0], [%1], 128;\n"
                  :: "l"(map), "r"(shared_address((local uchar *)draft)) : "memory");
-    asm volatile("//@90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n" :: "l"(map) : "memory");
-    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; bar.warp.sync -1;" ::: "memory");
     return map;
+}
+
+// It waits for `count` of them, which lie one after the other, and has the accelerator fetch them.
+INLINE void await_maps(global uchar *maps, int count) {
+    UNROLL for (int i = 0; i < count; i++)
+        asm volatile("//@90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
+                     :: "l"(maps + i * 128) : "memory");
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; bar.warp.sync -1;" ::: "memory");
+    if (get_local_id(0) % 32 == 0)
+        UNROLL for (int i = 0; i < count; i++)
+            asm volatile("prefetch.tensormap [%0];" :: "l"(maps + i * 128) : "memory");
 }
 
 INLINE void copy_box(shared_t tile, TensorMap map, int c0, int c1, int c2, int c3, int c4, shared_t signal) {
@@ -141,3 +150,9 @@ INLINE uint halves_of(uint first, uint second, bool high) {
 {% else %}
 {% include "nvidia/tma_stand_in.cl" %}
 {% endif %}
+
+INLINE TensorMap publish_map(global uchar *map, local uint *draft, Tensor tensor) {
+    const TensorMap sent = send_map(map, draft, tensor);
+    await_maps(map, 1);
+    return sent;
+}

@@ -1,7 +1,8 @@
 {# tma.cl in plain OpenCL. Its work-items do not run side by side, so kernels put barriers in the signals' place. #}
 typedef Tensor TensorMap;
 INLINE void draft_map(local uint *draft, Tensor tensor) {}
-INLINE TensorMap publish_map(global uchar *map, local uint *draft, Tensor tensor) { return tensor; }
+INLINE TensorMap send_map(global uchar *map, local uint *draft, Tensor tensor) { return tensor; }
+INLINE void await_maps(global uchar *maps, int count) {}
 
 INLINE void copy_box(shared_t tile, TensorMap map, int c0, int c1, int c2, int c3, int c4, shared_t signal) {
     const int corner[5] = { c0, c1, c2, c3, c4 };
