@@ -11,8 +11,8 @@
 // `unwritten` is the first image that has no part of this work-group yet.
 typedef struct { float pivot[CHUNKS], sum[CHUNKS], squares[CHUNKS], count; index_t unwritten; } Moments;
 
-// Eight rows of a tile. Row r exists if bit 4r is set. Those that do not are read from the first that does.
-typedef struct { uint existing; shared_t line; bool come_first; } Rows;
+// Eight rows of a tile. Those that do not exist are read as the first that does, whose weight makes up for them.
+typedef struct { shared_t line; float first_weight; bool exist, come_first; } Rows;
 
 INLINE local uchar *moments_room(local uchar *room) { return room + STORE_BYTES - WARPS_M * 512; }
 
@@ -21,18 +21,23 @@ INLINE Rows take_rows(Warp warp, Moments *moments, bool exists, local uchar *roo
     const uint wanted = lane / 8 * 2 + lane % 2, first = popcount(existing - 1 & ~existing) / 4 % 8;
     const uint row = existing >> 4 * wanted & 1 ? wanted : first;
     local uchar *const line = moments_room(room) + get_local_id(0) / 32 * 512 + row * 64 + lane % 8 / 2 * 16;
-    const Rows rows = { existing, shared_address(line), moments->count == 0 };
-    moments->count += popcount(existing);
+    const float count = popcount(existing);
+    const Rows rows = { shared_address(line), count - 7, existing != 0, moments->count == 0 };
+    moments->count += count;
     return rows;
 }
 
-INLINE void add_rows(Warp warp, Moments *moments, int chunk, Rows rows, float8 results, local uchar *room) {
+INLINE uint4 rounded_results(float8 results) {
+    return (uint4)(result_pair(results.s0, results.s1), result_pair(results.s2, results.s3),
+                   result_pair(results.s4, results.s5), result_pair(results.s6, results.s7));
+}
+
+INLINE void add_rows(Warp warp, Moments *moments, int chunk, Rows rows, uint4 rounded, local uchar *room) {
     sync_warp();
-    ((local uint4 *)moments_room(room))[get_local_id(0)] =
-        (uint4)(result_pair(results.s0, results.s1), result_pair(results.s2, results.s3),
-                result_pair(results.s4, results.s5), result_pair(results.s6, results.s7));
+    ((local uint4 *)moments_room(room))[get_local_id(0)] = rounded;
     sync_warp();
     const union { uint4 all; uint each[4]; } words = { load_matrices_transposed(warp, rows.line) };
+    float sum = moments->sum[chunk], squares = moments->squares[chunk];
     UNROLL for (int row = 0; row < 8; row++) {
         const uint word = words.each[row / 2];
 {% if epilogue.dtype == "bfloat16" %}
@@ -41,9 +46,10 @@ INLINE void add_rows(Warp warp, Moments *moments, int chunk, Rows rows, float8 r
         const float value = row % 2 ? widened_halves(word).y : widened_halves(word).x;
 {% endif %}
         if (row == 0 && rows.come_first) moments->pivot[chunk] = value;
-        const float gap = rows.existing >> 4 * row & 1 ? value - moments->pivot[chunk] : 0;
-        moments->sum[chunk] += gap, moments->squares[chunk] = fma(gap, gap, moments->squares[chunk]);
+        const float gap = value - moments->pivot[chunk], weighted = row == 0 ? gap * rows.first_weight : gap;
+        sum += weighted, squares = fma(weighted, gap, squares);
     }
+    if (rows.exist) moments->sum[chunk] = sum, moments->squares[chunk] = squares;
 }
 
 INLINE float4 part_of(const Moments *moments, int chunk) {
@@ -52,11 +58,11 @@ INLINE float4 part_of(const Moments *moments, int chunk) {
 
 // The pivots move to the means, so that a first value far from those costs no accuracy in later tiles.
 INLINE void centre(Moments *moments) {
-    const float share = native_recip(fmax(moments->count, 1.0f));
+    if (moments->count == 0) return;
+    const float share = native_recip(moments->count);
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         const float4 part = about(part_of(moments, chunk), fma(moments->sum[chunk], share, moments->pivot[chunk]));
-        const float4 kept = moments->count > 0 ? part : (float4)(0);
-        moments->pivot[chunk] = kept.x, moments->sum[chunk] = kept.y, moments->squares[chunk] = kept.z;
+        moments->pivot[chunk] = part.x, moments->sum[chunk] = part.y, moments->squares[chunk] = part.z;
     }
 }
 
@@ -65,10 +71,14 @@ INLINE void write_moments(Moments *moments, global float4 *parts, Sizes sizes, i
                           index_t next, local uchar *room) {
     local float4 *const meeting = (local float4 *)moments_room(room);
     const uint id = get_local_id(0), across = CEIL_DIV(FILTERS, TILE_N);
-    WARP_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    // This code runs seldom, so it is kept short: the chunks move up in their registers, and leave zeros.
+    NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         sync_multiplying_warps();
-        meeting[id] = part_of(moments, chunk);
-        moments->sum[chunk] = moments->squares[chunk] = 0;
+        meeting[id] = moments->count > 0 ? part_of(moments, 0) : (float4)(0);
+        UNROLL for (int i = 0; i < CHUNKS; i++) {
+            const float4 part = i + 1 < CHUNKS ? part_of(moments, i + 1) : (float4)(0);
+            moments->pivot[i] = part.x, moments->sum[i] = part.y, moments->squares[i] = part.z;
+        }
         sync_multiplying_warps();
         const index_t filter = first_column + chunk * 32 + id % 4 * 8 + id / 4;
         if (id >= 32 || filter >= FILTERS) continue;

@@ -179,9 +179,9 @@ INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Si
         const Vector values = {{ "vector_of(accumulators[m], vector)" if reads_first
                                  else "stepped(accumulators[m], result, room, spot, m, vector)" }};
 {% if MOMENTS %}
-        const float8 results = finish_activate(result, spot.channel, values.all);
-        if (spot.exists) finish_write(result.out + spot.offset, results);
-        add_rows(warp, moments, vector / 2, rows[vector % 2][m], results, room);
+        const uint4 rounded = rounded_results(finish_activate(result, spot.channel, values.all));
+        if (spot.exists) *(global uint4 *)(result.out + spot.offset) = rounded;
+        add_rows(warp, moments, vector / 2, rows[vector % 2][m], rounded, room);
 {% else %}
         if (spot.exists) finish_last(result, spot.offset, spot.channel, values.all);
 {% endif %}

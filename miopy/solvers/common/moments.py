@@ -13,8 +13,8 @@ _GROUP_SIZE, _ACROSS = 256, 4
 
 
 def pass_seconds(problem: ConvProblem, device: Device) -> float:
-    """What it takes to gather them from the stored result."""
-    return memory_seconds(device, problem.bytes_of(problem.result))
+    """What it takes to gather them from the stored result. The cache saves this pass little."""
+    return 2 * device.launch_seconds + 1.15 * problem.bytes_of(problem.result) / device.nominal_bandwidth
 
 
 def merging(problem: ConvProblem, device: Device, nbytes: int) -> Launch:

@@ -20,14 +20,15 @@ if TYPE_CHECKING:
 # A warp's cycles for each element of a lane: of the activations that only compare and multiply, and of the others.
 _PLAIN_CYCLES, _CURVED_CYCLES = 8.0, 16.0
 _PLAIN = ("identity", "relu", "leaky_relu", "clip", "hswish")
-# A compute unit's cycles: for each 128 bytes that are rewritten; and for the moments of a result, and of a column
-# whenever they are written.
-_REWRITING_CYCLES, _RESULT_CYCLES, _COLUMN_CYCLES = 1.0, 0.045, 8.0
+# What the multiplying loses for each 128 bytes that are rewritten, and what more with a curve and with terms.
+_REWRITING_CYCLES, _MORE_IF_CURVED, _MORE_WITH_TERMS = 2.0, 1.0, 4.0
+# For the moments: of a result, in a lane with few accumulators and with many; of a column, whenever they are written.
+_RESULT_CYCLES, _CROWDED_RESULT_CYCLES, _COLUMN_CYCLES = 0.07, 0.11, 8.0
 
 
 def activating(pipeline: "Pipeline") -> "Pipeline | None":
     problem, extras = pipeline.problem, extras_of(pipeline.problem)
-    if not extras.input_activation or problem.dtype not in dtypes.HALVES:
+    if not extras.input_activation or problem.dtype == dtypes.FLOAT8:
         return None
     is_possible = (
         _knows_channels(pipeline) if extras.input_terms else input_activation.keeps_zeros(extras.input_activation)
@@ -89,14 +90,19 @@ def kernel_seconds(pipeline: "Pipeline", plain: float, boxes: float) -> float:
     if pipeline.activates and (activation := extras_of(problem).input_activation):
         elements = tiles * boxes * pipeline.box_bytes / dtypes.size_of(problem.dtype)
         lanes = 32 * (pipeline.source.gathering_warps or specialised.ACTIVATING_WARPS) * min(config.resident, tiles)
-        working = elements / lanes * (_PLAIN_CYCLES if activation.name in _PLAIN else _CURVED_CYCLES) / clock
+        is_curved, has_terms = activation.name not in _PLAIN, bool(extras_of(problem).input_terms)
+        working = elements / lanes * (_CURVED_CYCLES if is_curved else _PLAIN_CYCLES) / clock
+        rewriting = _REWRITING_CYCLES + is_curved * _MORE_IF_CURVED + has_terms * _MORE_WITH_TERMS
         if pipeline.source.gathering_warps:
             seconds += working
         else:
-            seconds = smooth_max(plain + tiles * boxes * pipeline.box_bytes / 128 * _REWRITING_CYCLES / clock, working)
+            seconds = smooth_max(plain + tiles * boxes * pipeline.box_bytes / 128 * rewriting / clock, working)
     if pipeline.store.moments:
+        seconds *= ceil_div(pipeline.tiles, pipeline.walkers) / ceil_div(pipeline.tiles, units * config.resident)
         writings = min(problem.shape_of("moments")[0], tiles)
-        seconds += config.tile_n * (tiles * config.tile_m * _RESULT_CYCLES + writings * _COLUMN_CYCLES) / clock
+        is_crowded = config.tile_m * config.tile_n > 96 * 32 * config.warps_m
+        each = _CROWDED_RESULT_CYCLES if is_crowded else _RESULT_CYCLES
+        seconds += config.tile_n * (tiles * config.tile_m * each + writings * _COLUMN_CYCLES) / clock
     return seconds
 
 

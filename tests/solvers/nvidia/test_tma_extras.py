@@ -35,6 +35,7 @@ CASES = {
         Extras(input_activation=SILU, input_terms="image"),
         {"halo": 2, "square": 1},
     ),
+    "tf32": (make_problem((1, 16, 70), (32, 16, 3), True, math="tf32"), Extras(input_activation=LEAKY), {}),
     "moments_of_images_that_some_work_groups_skip": (
         make_problem((3, 16, 19, 11), (40, 16, 3, 3), True, padding=1, dtype="float16", bias=True),
         Extras(moments="image"),
