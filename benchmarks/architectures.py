@@ -2,7 +2,8 @@
 
 Each must give stock's result and strides with every convolution on miopy: after convert, in a converted model's
 gradients, and under the compile backend. Nothing is timed. Compiling would take hours, so by default all layers share
-the universal kernels, and the backend's graphs are traced as for Inductor and then interpreted.
+the universal kernels, and the backend's graphs are traced as for Inductor and then interpreted. The norms'
+kernels and the choice of layout serve as they would on tensor cores.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import miopy.torch
 from miopy.search.background.scheduler import Scheduler
 from miopy.torch import compat
 from miopy.torch.compiled.backend import backend
-from miopy.torch.fusion import norms
+from miopy.torch.fusion import layout, norms
 
 WAYS = ("convert", "gradients", "backend")
 # A model, and its keyword arguments.
@@ -194,6 +195,7 @@ def main(arguments: list[str] | None = None) -> None:
     failures = 0
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(norms, "LEAST_ON_CPU", 0))
+        patches.enter_context(mock.patch.object(layout, "pays", lambda x: True))
         if not options.own_kernels:
             patches.enter_context(mock.patch.object(Scheduler, "submit", lambda _, job: job))
         if not options.inductor:
