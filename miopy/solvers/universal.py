@@ -193,7 +193,7 @@ def trial_problems(variant: Variant) -> list[ConvProblem]:
     types = {"dtype": variant.a_dtype, "w_dtype": variant.b_dtype, "out_dtype": variant.out_dtype}
     settings: dict[str, Any] = types | {"residual_dtype": variant.residual_dtype, "activation": "relu", "padding": 1}
     settings |= dict.fromkeys(_STEPS, True) | {"math": "tf32" if variant.on_tensor_cores else "default"}
-    narrow = ConvProblem(x_shape=(2, 6, 9, 8), w_shape=(6, 1, 3, 3), groups=6, **settings | {"scale": False})
+    narrow = ConvProblem(x_shape=(2, 6, 9, 8), w_shape=(6, 1, 3, 3), groups=6, **settings).replace(scale=False)
     return [
         ConvProblem(x_shape=(2, 16, 9, 8), w_shape=(70, 16, 3, 3), **settings),
         with_extras(narrow, Extras("float16", addend=True, factor=0.5)),
