@@ -77,6 +77,7 @@ _SAMPLE: list[tuple[str, int, dict[str, Any]]] = [
     ("resnet50", 9, {"dtype": "int8"}),
     ("vgg16", 5, {"dtype": "float32"}),
     ("large_depthwise", 1, {"layout": "NCHW"}),
+    ("large_depthwise", 1, {}),
     ("resnext50_grouped", 0, {}),
     ("sequence_depthwise", 0, {"layout": "NCHW"}),
     ("unet3d", 3, {"batch": 1}),

@@ -150,9 +150,3 @@ INLINE uint halves_of(uint first, uint second, bool high) {
 {% else %}
 {% include "nvidia/tma_stand_in.cl" %}
 {% endif %}
-
-INLINE TensorMap publish_map(global uchar *map, local uint *draft, Tensor tensor) {
-    const TensorMap sent = send_map(map, draft, tensor);
-    await_maps(map, 1);
-    return sent;
-}

@@ -121,8 +121,10 @@ KERNEL void weight_gradient_tma(global const element_t *dy, global const element
 
     TensorMap x_map, dy_map;
     if (copies) {
-        x_map = publish_map(maps + get_group_id(0) * 256, drafts, x_tensor(x, sizes));
-        dy_map = publish_map(maps + get_group_id(0) * 256 + 128, drafts + 32, dy_tensor(dy, sizes));
+        maps += get_group_id(0) * 256;
+        x_map = send_map(maps, drafts, x_tensor(x, sizes));
+        dy_map = send_map(maps + 128, drafts + 32, dy_tensor(dy, sizes));
+        await_maps(maps, 2);
     }
     if (SPECIALISED && warp >= WARPS_M) {
         GIVE_REGISTERS(LOADING_REGISTERS);

@@ -94,7 +94,7 @@ class Cycles(NamedTuple):
     activation: float = 0.00565
     # The share that counts of what the longest stride phase takes beyond the mean.
     imbalance: float = 0.824
-    launch: float = 3610.0
+    launch: float = 2800.0
     # For each byte and compute unit, from memory.
     byte: float = 0.0792
     # The order of the norm that stands for the largest of overlapping times.
