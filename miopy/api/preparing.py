@@ -55,6 +55,10 @@ class WarmUp:
             prepare()
 
 
+def is_warming_up() -> bool:
+    return _warm_up.get() is not None
+
+
 def goes_on(backend: ArrayBackend, interim: Interim) -> bool:
     """Counts a call that is not settled. False if it is time to look for a better kernel."""
     demand, job = interim.demand, interim.job

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import pytest
 
@@ -11,8 +12,13 @@ from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import miopy.torch  # noqa: E402
+from miopy.dispatch.arrays.backend import ArrayBackend  # noqa: E402
+from miopy.runtime.compiler import Compiler  # noqa: E402
+from miopy.solvers.generic.pooling import Mean  # noqa: E402
+from miopy.torch import kernel_calls, settings  # noqa: E402
 from miopy.torch.arena import Arena  # noqa: E402
 from miopy.torch.fusion.chains import Chain, Link  # noqa: E402
+from miopy.torch.fusion.pooling import PoolStep  # noqa: E402
 from miopy.torch.sites import Site  # noqa: E402
 
 
@@ -80,3 +86,29 @@ def test_training_under_autocast(device, kind):
             assert_close(ours.eval()(x), theirs(x), atol=0.05, rtol=0.03)
             for layer in (ours.train(), theirs):
                 layer.weight.mul_(-1.25)
+
+
+@pytest.mark.parametrize("ending", ["compiled", "captured"])
+def test_pooling_does_not_wait_for_its_kernel(ending, tmp_path, monkeypatch):
+    handle, may_compile, program = miopy.Handle(find_mode="fast", home=tmp_path), threading.Event(), Compiler.program
+    monkeypatch.setattr(Compiler, "program", lambda *given: may_compile.wait(60) and program(*given))
+    monkeypatch.setattr(kernel_calls, "_may_defer", lambda _: True)
+    monkeypatch.setattr(settings, "_handle", handle)
+    monkeypatch.setattr(type(handle.device), "is_untried", False)
+    if not handle.device.is_cpu:
+        pytest.skip("CPU tensors are pooled only on a CPU device")
+    step = PoolStep(Mean(), lambda x: x.mean((2, 3)))
+    chain, x = Chain([Link(step, (0,), ())], [1]), torch.randn(2, 8, 5, 5).to(memory_format=torch.channels_last)
+    for _ in range(3):
+        assert_close(chain.run(x)[0], x.mean((2, 3)))
+    assert handle.stats.compiles == 0
+    may_compile.set()
+    if ending == "captured":
+        monkeypatch.setattr(ArrayBackend, "is_capturing", lambda _: True)
+    else:
+        next(iter(kernel_calls._coming[handle._engine].values())).join()
+    assert_close(chain.run(x)[0], x.mean((2, 3)))
+    assert handle.stats.compiles == 1 and step.shortcut_for(x) is not None
+    monkeypatch.setattr(step, "_as_written", None)
+    for _ in range(2):
+        assert_close(chain.run(x)[0], x.mean((2, 3)))

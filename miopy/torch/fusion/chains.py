@@ -56,20 +56,23 @@ def joined(
     site: Site, links: Sequence[Link], shortcuts: Sequence[Shortcut | None], outputs: Sequence[int], inputs: int
 ) -> Shortcut:
     """For a site whose links have just run. It forgets its shortcuts when one of theirs refuses midway."""
-    known = [shortcut or _Learning(link.step) for link, shortcut in zip(links, shortcuts, strict=True)]
+    known = [shortcut or _Learning(link.step, ref(site)) for link, shortcut in zip(links, shortcuts, strict=True)]
     return StraightLine(_Joined([*links], known, [*outputs], inputs, ref(site)).body)
 
 
 class _Learning:
     """Stands for a step that has no shortcut yet."""
 
-    def __init__(self, step: Runnable) -> None:
-        self._step = step
+    def __init__(self, step: Runnable, chain: ref[Site]) -> None:
+        self._step, self._chain = step, chain
         self.final: Shortcut | None = None
 
     def __call__(self, *tensors: Any) -> Any:
         result = self._step.run(*tensors)
-        self.final = self.final or self._step.shortcut_for(*tensors)
+        if self.final is None:
+            self.final = self._step.shortcut_for(*tensors)
+            if isinstance(self.final, Bound) and (chain := self._chain()):
+                chain.forget()  # So that it joins its neighbours.
         return result
 
 

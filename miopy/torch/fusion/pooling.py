@@ -66,7 +66,8 @@ class PoolStep(Site):
             return torch.allclose(ours, self._as_written(*trial), tolerance, tolerance)
 
         plan = functools.partial(_plan, pooled, images, shape, backend.engine.device)
-        return kernel_calls.prepared(backend, pooled.kind, (pooled, images), (shape, images.dtype), plan, is_right)
+        form = (shape, images.dtype)
+        return kernel_calls.prepared(backend, pooled.kind, (pooled, images), form, plan, is_right, may_defer=True)
 
 
 def _suit(tensors: Sequence[Tensor]) -> bool:

@@ -66,7 +66,9 @@ class Reorder(Site):
             return Plan((any_transpose_launch(("x", "y"), dtype, *sizes, backend.engine.device),))
 
         form = (tuple(as_laid_out(x, last).shape), dtype)
-        if (call := kernel_calls.prepared(backend, "transposition", sizes, form, plan, is_right)) is None:
+        if (
+            call := kernel_calls.prepared(backend, "transposition", sizes, form, plan, is_right, may_defer=True)
+        ) is None:
             return by_pytorch(x), None
         result = run(call, x)
         return result, Bound(kernel_calls.binding_of(backend, call, "transposition", last, result), {"x": 0})
