@@ -174,8 +174,14 @@ def module_path(node: torch.fx.Node) -> str:
 
 
 def compile_with_inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor import exc
     from torch._inductor.compile_fx import compile_fx
 
+    if torch.__version__ < "2.14":
+        # At an operator that it has not seen before, Inductor spells out all that led to the arguments, for a log. With
+        # nothing but operators in between, each residual block doubles that text, and a deep network never compiles.
+        issue: Any = exc.OperatorIssue
+        issue.operator_str = staticmethod(lambda target, args, kwargs: f"  target: {target}")
     return compile_fx(module, inputs, config_patches=options)
 
 
