@@ -20,8 +20,10 @@ VECTORS = ("bias", "gain", "shift", "mean", "variance")
 
 # Work-items in a GPU's work-group, for kernels over planes and over channels.
 _PLANES_GROUP, _CHANNELS_GROUP = 256, 128
-_MOST_COLUMNS, _GROUPS_PER_UNIT, _LOADS_AT_ONCE = 8, 4, 4
-_INTERLEAVES = _REVERSES = True
+# Measured on an H100: what a unit holds at once of every kernel over planes, and the loads that keep memory busy.
+_GROUPS_PER_UNIT, _LOADS_AT_ONCE = 2, 4
+# In elements. Larger tensors gain more from long rows than from the fewer partial results of short ones.
+_LEAST_FOR_LONG_ROWS = 1 << 22
 # In vectors. A longer run's sums would lose accuracy if its first element were an outlier.
 _LONGEST_RUN = 128
 # In vectors: as much as hides a CPU's cost of starting a work-group.
@@ -160,7 +162,8 @@ def _planes(norm: NormProblem, device: Device, whole_vectors: bool = False) -> t
     images, positions = norm.batch, norm.positions
     if norm.channels_last:
         images, positions = (1, images * positions) if norm.kind == "batch" else (images, positions)
-        slices = size // min(size, _MOST_COLUMNS, _power_of_two(norm.channels // width))
+        columns = 32 if images * positions * norm.channels >= _LEAST_FOR_LONG_ROWS else 8
+        slices = size // min(size, columns, _power_of_two(norm.channels // width))
         vectors, blocks = positions, ceil_div(norm.channels // width, size // slices)
         tiles = images * blocks
     else:
@@ -171,14 +174,14 @@ def _planes(norm: NormProblem, device: Device, whole_vectors: bool = False) -> t
     wanted = max((16 if device.is_cpu else _GROUPS_PER_UNIT) * device.compute_units // tiles, 1)
     run = min(max(ceil_div(vectors, slices * wanted), 8 if device.is_cpu else 4), _LONGEST_RUN)
     splits = ceil_div(vectors, slices * run)
-    steps = (slices, slices * splits) if _INTERLEAVES and not device.is_cpu else (slices * run, slices)
+    steps = (slices * run, slices) if device.is_cpu else (slices, slices * splits)
     sizes = {"PLANES": images * norm.channels, "POSITIONS": positions, "SLICES": slices, "RUN": run, "SPLITS": splits}
     sizes |= {"BLOCKS": blocks, "GROUPS": tiles * splits, "SPLIT_STEP": steps[0], "RUN_STEP": steps[1], "BACKWARDS": 0}
     return _Grid(tiles * splits, size, width, sizes), images * splits
 
 
 def _backwards(grid: _Grid, device: Device) -> _Grid:
-    return grid._replace(sizes={**grid.sizes, "BACKWARDS": int(_REVERSES and not device.is_cpu)})
+    return grid._replace(sizes={**grid.sizes, "BACKWARDS": int(not device.is_cpu)})
 
 
 def _merging(count: int, entries: int, device: Device, **sizes: int) -> _Grid:
