@@ -158,6 +158,10 @@ def outcome(model: nn.Module, inputs: dict[str, Any], with_gradients: bool) -> l
         return [torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights, materialize_grads=True)])]
 
 
+def strides(tensors: list[Tensor]) -> list[list[int]]:
+    return [[stride for stride, size in zip(each.stride(), each.shape, strict=True) if size > 1] for each in tensors]
+
+
 def verdict(way: str, stock: nn.Module, inputs: dict[str, Any]) -> str:
     """It starts with "ok" if all is well."""
     torch.compiler.reset()
@@ -167,13 +171,15 @@ def verdict(way: str, stock: nn.Module, inputs: dict[str, Any]) -> str:
     # A rounding can flip a ReLU, which moves a gradient by far more than it moves a result.
     tolerance = 2e-2 if way == "gradients" else 1e-3
     for _ in range(1 if way == "gradients" else 2):
-        for result, wanted in zip(outcome(ours, inputs, way == "gradients"), expected, strict=True):
+        results = outcome(ours, inputs, way == "gradients")
+        for result, wanted in zip(results, expected, strict=True):
             if not (error := float((result - wanted).double().norm() / (wanted.double().norm() + 1e-300))) <= tolerance:
                 return f"WRONG by {error:.0e}"
-            if any(
-                a != b and size > 1 for a, b, size in zip(result.stride(), wanted.stride(), wanted.shape, strict=True)
-            ):
-                return f"STRIDES {result.stride()}, not {wanted.stride()}"
+        if way == "backend" and strides(results) != strides(expected):
+            # Dynamo misjudges some strides of a batch of one, and then stock's own compiled results lie otherwise too.
+            expected = outcome(torch.compile(stock), inputs, False)
+        if strides(results) != strides(expected):
+            return f"STRIDES {strides(results)}, not {strides(expected)}"
     if way == "gradients":
         return "ok"
     report = miopy.torch.report(ours, **inputs)
