@@ -10,7 +10,8 @@
 {% from "cpu/register_tile.cl" import register_tile with context %}
 {% include "cpu/cores.cl" %}
 {{ register_tile(arithmetic, "global", "", source_in_rows=false) }}
-{{ finisher("finish_vector", epilogue, WIDTH) }}
+{{ finisher("finish_vector", early_epilogue, WIDTH) }}
+{% include "cpu/late_activation.cl" %}
 {{ readers("read", source_dtype, arithmetic.source, WIDTH) }}
 {% set mask_type = "long" if size_of(arithmetic.word) == 8 else "int" %}
 typedef {{ mask_type }}{{ WIDTH }} __attribute__((may_alias)) mask_v;
@@ -159,7 +160,7 @@ INLINE void stage(mask_v *panels, global const source_t *source, Sizes sizes, co
 
 INLINE void store_tile(Result result, Sizes sizes, const Lanes *lanes, index_t channel, index_t filters,
                        acc_v accumulators[TILE_M][TILE_VECTORS]) {
-{% if epilogue.is_brief %}
+{% if early_epilogue.is_brief %}
     bool whole = filters >= TILE_M;
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) whole &= lanes[v].whole;
     if (whole) {
@@ -227,6 +228,16 @@ OUT_OF_LINE void compute_item(global const source_t *restrict source, global con
             compute_tile(result, sizes, weights + filter * PATCH_WORDS, (const word_t *)(panels + v * PATCH_WORDS),
                          lanes + v, group * FILTERS + filter, FILTERS - filter);
         }
+{% if early_epilogue != epilogue %}
+        // There are no phases, so in each image the item's pixels are one run.
+        const index_t plane = COUNT_D * COUNT_H * COUNT_W, end = min(first_pixel + BLOCK_N, PIXELS);
+        NO_UNROLL for (index_t n = first_pixel / plane; n * plane < end; n++) {
+            const index_t from = max(first_pixel - n * plane, (index_t)0);
+            const index_t first = n * RESULT_STRIDE_N + (group * FILTERS + filter) * RESULT_STRIDE_C + from;
+            activate_runs(result, result.out + first, min(end - n * plane, plane) - from,
+                          min(FILTERS - filter, (index_t)TILE_M), RESULT_STRIDE_C);
+        }
+{% endif %}
     }
 }
 

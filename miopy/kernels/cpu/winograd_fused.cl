@@ -13,7 +13,8 @@
 {% include "cpu/cores.cl" %}
 {% include "cpu/winograd_panel.cl" %}
 {{ register_tile(arithmetic, "global", "global") }}
-{{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else element_finisher(epilogue, WIDTH) }}
+{{ finishers("finish_vector", early_epilogue, WIDTH, true) if CHANNELS_LAST else element_finisher(epilogue, WIDTH) }}
+{% include "cpu/late_activation.cl" %}
 
 #define X_POINT (MOST_TILES * GEMM_K + 16)
 
@@ -80,6 +81,11 @@ OUT_OF_LINE void compute_item(global const source_t *restrict source,
                     store_tile(result, sizes, tiles[t], group * FILTERS + filter + v * WIDTH,
                                FILTERS - filter - v * WIDTH, products[t][v]);
         }
+{% if early_epilogue != epilogue %}
+        NO_UNROLL for (int t = 0; t < count; t++)
+            activate_tile(result, sizes, tiles[t], group * FILTERS + first_filter,
+                          min(FILTERS - first_filter, BLOCK_N));
+{% endif %}
     }
 }
 

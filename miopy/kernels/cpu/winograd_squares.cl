@@ -17,7 +17,7 @@ INLINE void store_tile(Result result, Sizes sizes, Tile tile, index_t channel, i
     const int rows = min((index_t)TILE, RESULT_H - tile.h), columns = min((index_t)TILE, RESULT_W - tile.w);
     vector_t elements[TILE * TILE], spilled[TILE][4];
     transform_output(elements, points);
-{% if CHANNELS_LAST and epilogue.is_brief %}
+{% if CHANNELS_LAST and early_epilogue.is_brief %}
     if (rows == TILE && columns == TILE && filters >= WIDTH) {
         UNROLL for (int i = 0; i < TILE * TILE; i++)
             finish_vector(result, first + i / TILE * RESULT_STRIDE_H + i % TILE * RESULT_STRIDE_W, channel,
@@ -35,4 +35,11 @@ INLINE void store_tile(Result result, Sizes sizes, Tile tile, index_t channel, i
         finish_elements(result, first + row * RESULT_STRIDE_H, RESULT_STRIDE_C, channel, filters, spilled[row],
                         columns);
 {% endif %}
+}
+
+INLINE void activate_tile(Result result, Sizes sizes, Tile tile, index_t channel, index_t filters) {
+    const index_t first = tile.n * RESULT_STRIDE_N + tile.w * RESULT_STRIDE_W + channel;
+    NO_UNROLL for (index_t h = tile.h; h < min((index_t)tile.h + TILE, RESULT_H); h++)
+        activate_runs(result, result.out + first + h * RESULT_STRIDE_H, filters, min((index_t)TILE, RESULT_W - tile.w),
+                      RESULT_STRIDE_W);
 }

@@ -84,6 +84,7 @@ class DirectChannelsFirst(Solver):
             sizes={"BLOCK_M": block_m, "BLOCK_N": block_n},
             context={"arithmetic": arithmetic, "padded_axes": window.padded_axes},
             seconds=product.seconds(config),
+            activates_late=window.phases == 1,
         )
         return packing + Plan((launch,)) + border_plan(problem, device)
 

@@ -129,6 +129,7 @@ class Jobs(cores.Work, ABC):
             sizes=sizes | {"SCRATCH": scratch, "ZEROS": zeros},
             context=self.context | {"arithmetic": FLOAT32},
             seconds=self._seconds(config),
+            activates_late=self.form == "squares" and layouts.is_channels_last(problem.layout),
         )
         plan = Plan((launch,), {SCRATCH: 4 * scratch * items})
         if not config.pack:

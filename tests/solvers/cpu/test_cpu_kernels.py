@@ -157,6 +157,8 @@ def test_the_faster_cpu_runtime_comes_first():
 @pytest.mark.parametrize(
     ("name", "case", "changes"),
     [
+        ("DirectChannelsFirst", ((3, 6, 9, 7), (22, 3, 3, 3), {"groups": 2}), {}),
+        ("WinogradFused", ((2, 8, 7, 9), (37, 8, 3, 3), {}), {"filter_splits": 2}),
         ("DirectChannelsLast", ((2, 5, 7, 3), (23, 5, 1, 1), {}), {}),
         ("DirectChannelsLast", ((1, 6, 5, 5), (70, 3, 3, 3), {"groups": 2}), {"block_n": 16}),
         ("DepthwiseRows", ((2, 232, 5, 16), (232, 1, 5, 5), {"padding": 2, "groups": 232}), {"item_w": 3}),
@@ -166,6 +168,8 @@ def test_the_faster_cpu_runtime_comes_first():
     ],
 )
 def test_a_late_activation_reaches_each_element_once(handle, name, case, changes):
-    problem = make_problem(*case[:2], True, **case[2], activation="swish", bias=True, residual=True)
+    problem = make_problem(
+        *case[:2], name != "DirectChannelsFirst", **case[2], activation="swish", bias=True, residual=True
+    )
     solver = registry.solvers()[name]
     check_solver(handle, problem, solver, Config(solver.default_config(problem, handle.device), **changes))
