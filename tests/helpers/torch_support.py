@@ -42,9 +42,9 @@ def image():
 
 
 class Residual(nn.Module):
-    def __init__(self, norm):
+    def __init__(self, norm, bias=True):
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(16, 16, 1), norm
+        self.conv, self.norm = nn.Conv2d(16, 16, 1, bias=bias), norm
 
     def forward(self, x):
         return (self.norm(self.conv(x)) + x).relu()

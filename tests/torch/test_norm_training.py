@@ -46,12 +46,27 @@ def without_gradients(model, x):
 
 
 @pytest.mark.parametrize("use", [plain, checkpointed, penalised, forward_mode, transformed, without_gradients])
-def test_results_and_running_statistics_are_stocks(monkeypatch, use):
+@pytest.mark.parametrize("bias", [False, True])
+def test_results_and_running_statistics_are_stocks(monkeypatch, use, bias):
     monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
-    theirs = Residual(nn.BatchNorm2d(16)).to(memory_format=torch.channels_last)
+    theirs = Residual(nn.BatchNorm2d(16), bias).to(memory_format=torch.channels_last)
     ours = miopy.torch.convert(copy.deepcopy(theirs))
-    for each in (plain, use, use):
+    for each in (use, use, plain):
         x = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
         assert_close(each(ours, x), each(theirs, x), 1e-3)
     assert_close(ours.state_dict(), theirs.state_dict())
-    assert "Relu" not in ours(x).grad_fn.name()
+    nodes = [type(each).__name__ for each, _ in ours(x).grad_fn.next_functions if each]
+    assert bias or set(nodes) == {"AccumulateGrad"}
+
+
+def test_a_pair_under_autocast_is_as_accurate_as_stock(monkeypatch, device):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    theirs = Residual(nn.BatchNorm2d(16), bias=False).to(memory_format=torch.channels_last)
+    ours = miopy.torch.convert(copy.deepcopy(theirs))
+    x = torch.randn(2, 16, 16, 16).bfloat16().contiguous(memory_format=torch.channels_last).requires_grad_()
+    for use in (plain, plain, plain, penalised):
+        with torch.autocast(device, torch.bfloat16):
+            found, stocks = use(ours, x), use(theirs, x)
+        for own, stock, exact in zip(found, stocks, use(theirs, x.float()), strict=True):
+            assert own.dtype == stock.dtype
+            assert (own - exact).norm() <= 3 * (stock - exact).norm() + 2**-8 * exact.norm()

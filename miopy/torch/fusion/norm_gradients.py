@@ -102,6 +102,11 @@ class Node:
         return partial(_apply, (self, forward))
 
 
+def way_of(shortcut: Any) -> tuple[Node, Launches] | None:
+    """If the shortcut is nothing but a node around its launches."""
+    return shortcut.args[0] if isinstance(shortcut, partial) and shortcut.func is _apply else None
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, way: tuple[Node, Launches], *tensors: Tensor) -> Any:

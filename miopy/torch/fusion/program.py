@@ -12,6 +12,7 @@ from miopy.torch.fusion import forms, layout, matcher, pooling_patterns
 from miopy.torch.fusion.chains import Link
 from miopy.torch.fusion.nodes import TRANSPOSITIONS, is_in_place, is_indifferent, name_of
 from miopy.torch.fusion.norm_biases import hand_over_biases
+from miopy.torch.fusion.norm_pairs import paired
 from miopy.torch.fusion.parts import Part, part_of
 from miopy.torch.fusion.tracing import Trace
 from miopy.torch.fusion.written import Call, function_of, replace_by_calls
@@ -28,13 +29,14 @@ class Program:
         trace = Trace(module, args, kwargs)
         self.conditions, self.failure = trace.conditions, trace.failure
         if not self.failure:
-            if module.training and torch.is_grad_enabled() and not on_cpu:
+            if (trains := module.training and torch.is_grad_enabled()) and not on_cpu:
                 hand_over_biases(trace.graph)
             graph, found = trace.graph, matcher.matches(trace.graph)
             found = [each for each in found if on_cpu or not matcher.is_plain_linear(each)]
             found += pooling_patterns.matches(graph, found)
-            made = [part_of(match, trace.slots) for match in found]
-            parts = dict(zip(replace_by_calls(graph, [(match, operator.call) for match in found]), made, strict=True))
+            made = paired(found, trace.slots) if trains else [(each, part_of(each, trace.slots)) for each in found]
+            calls = replace_by_calls(graph, [(match, operator.call) for match, _ in made])
+            parts = {call: part for call, (_, part) in zip(calls, made, strict=True)}
             for run in list(_runs(trace, parts)):
                 _replace_by_chain(trace, run, parts)
             routing.retarget(graph, routing.STAND_INS)
