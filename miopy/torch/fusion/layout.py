@@ -29,6 +29,8 @@ from miopy.torch.sites import Shortcut, Site
 
 def pays(x: Tensor) -> bool:
     dtype = settings.autocast_type(x)
+    if x.is_cpu:  # Measured only for inference on images.
+        return dtype == torch.float32 and x.dim() == 4 and not torch.is_grad_enabled()
     is_narrow = dtype == torch.float32 and settings.current(dtype, x.is_cuda).math in ("tf32", "bf16")
     return x.is_cuda and (is_narrow or dtype in (torch.float16, torch.bfloat16))
 
