@@ -133,7 +133,8 @@ def _batch_norm(node: fx.Node) -> tuple[Normed, Found] | None:
     if type(momentum) not in (int, float) or not abs(momentum) < 1e30 or not _is_eps(eps):
         return None
     before = node.prev
-    while before.op in ("placeholder", "get_attr"):
+    # An eager trace looks a module's tensors up by their names.
+    while before.op in ("placeholder", "get_attr") or (is_call(before, "getitem", 2) and type(before.args[1]) is str):
         before = before.prev
     count = before.args[0] if is_call(before, "add_", 2) and before.args[1] == 1 and not before.users else None
     normed = Normed("batch", eps, momentum=float(momentum))
