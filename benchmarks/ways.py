@@ -171,7 +171,7 @@ def table(names: list[str], options: argparse.Namespace) -> bool:
             ready.setdefault(name, []).append(process)
         else:
             is_right = False
-    print(f"| Network | Eager | Best | Peak memory, as Eager | Stock's error | Ours | ms |\n{'|---' * 7}|")
+    print(f"| Network | Eager | Best | Stock's peak memory over ours | Stock's error | Ours | ms |\n{'|---' * 7}|")
     for name, processes in ready.items():
         try:
             is_right &= _row(name, processes, options)
