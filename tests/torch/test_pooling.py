@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402, N812
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import miopy.torch  # noqa: E402
 from miopy.solvers.generic.pooling import Gate, Mean, Window  # noqa: E402
@@ -68,6 +69,50 @@ def test_the_kernels_agree_with_pytorch(dtype, shapes, device):
         gate[0, -1] = -torch.inf
         assert_right(Gate(has_sigmoid=True), lambda x, gate: x * gate.sigmoid(), x, gate)
         assert_right(Gate(True, True, True), lambda x, gate, y: (x * gate.sigmoid() + y).relu(), x, gate, x.flip(1))
+
+
+@pytest.mark.kernels
+@pytest.mark.usefixtures("on_target")
+@pytest.mark.parametrize(
+    ("dtype", "shape", "window"),
+    [
+        (torch.float32, (2, 16, 9, 12), Window("max", (3, 3), (2, 2), (1, 1))),
+        (torch.bfloat16, (2, 24, 8, 11), Window("max", (3, 2), (1, 3), (1, 0))),
+        (torch.float16, (1, 5, 5, 5), Window("max", (2, 2), (2, 2), (0, 0))),
+    ],
+)
+def test_a_maximum_hands_its_gradient_to_the_same_element_as_in_pytorch(dtype, shape, window):
+    def function(x):
+        return F.max_pool2d(x, window.taps, window.stride, window.padding, ceil_mode=True)
+
+    # Whole numbers make many ties, and sums that are exact.
+    x, step = images(shape, dtype).round(), PoolStep(window, function)
+    x[0, 1, 1, 1] = torch.nan
+    reference = x.cpu().float().contiguous().requires_grad_()
+    dy = torch.randint(1, 9, (expected := function(reference)).shape).to(dtype)
+    (gradient,) = torch.autograd.grad(expected, reference, dy.cpu().float())
+    for is_differentiable in (False, False, True):
+        y = step.run(x.requires_grad_())
+        assert [(each.dtype, each.shape) for each in y.grad_fn.saved_tensors] == [(torch.uint8, y.shape)]
+        assert y.stride() == function(x).stride()
+        (dx,) = torch.autograd.grad(y, x, dy.requires_grad_(is_differentiable), create_graph=is_differentiable)
+        found = [each.detach().cpu().float() for each in (y, dx)]
+        torch.testing.assert_close(found, [expected.detach(), gradient], rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_pooled_block_trains_under_a_checkpoint_and_has_second_derivatives(device, handle):
+    def derivatives(model, x):
+        (first,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).square().sum(), x)
+        (again,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return first, torch.autograd.grad(again.square().sum(), model[0].weight)[0]
+
+    models = [each.train() for each in pair(nn.Sequential(conv(), nn.ReLU(), nn.MaxPool2d(3, 2, 1)))]
+    for _ in range(2):
+        x = image().contiguous(memory_format=torch.channels_last).requires_grad_()
+        assert_close(*(derivatives(model, x) for model in models), 1e-3)
+    if device == "cuda" or handle.device.is_cpu:
+        y = models[0](x)
+        assert [each.dtype for each in y.grad_fn.saved_tensors] == [torch.uint8]
 
 
 class Excited(nn.Module):

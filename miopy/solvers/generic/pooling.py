@@ -91,25 +91,44 @@ def gate(images: Images, gating: Gate, device: Device) -> Plan:
     return Plan((replace(launch, constants={**launch.constants, **flags}),))
 
 
-def over_windows(images: Images, window: Window, result: Pair, device: Device) -> Plan:
-    """From "x" to "y". Each window must reach the image."""
+def over_windows(images: Images, window: Window, result: Pair, device: Device, keeps_winners: bool = False) -> Plan:
+    """From "x" to "y", and to "winners" if they are kept: a byte for each maximum. Each window must reach the image."""
+    buffers = ("x", "y", "winners") if keeps_winners else ("x", "y")
+    flags = {"AVERAGES": window.kind == "average", "KEEPS_WINNERS": keeps_winners}
+    return _windowed("pool_window", buffers, images, window, result, result[0] * result[1], device, flags)
+
+
+def max_gradient(images: Images, window: Window, result: Pair, device: Device) -> Plan:
+    """From "dy" and "winners" to "dx"."""
+    return _windowed("pool_max_gradient", ("dy", "winners", "dx"), images, window, result, images.positions, device, {})
+
+
+def _windowed(
+    kernel: str,
+    buffers: tuple[str, ...],
+    images: Images,
+    window: Window,
+    result: Pair,
+    positions: int,
+    device: Device,
+    flags: Mapping[str, int],
+) -> Plan:
+    """It writes so many `positions` of each image."""
+
+    def by_axis(**pairs: Pair) -> dict[str, int]:
+        return {f"{name}_{axis}": pair[at] for name, pair in pairs.items() for at, axis in enumerate("HW")}
+
     width = _width(images, device)
     vectors = images.channels // width
-    items = images.batch * result[0] * result[1] * (1 if device.is_cpu else vectors)
-    pairs = {"SOURCE": (images.height, images.width), "RESULT": result, "STRIDE": window.stride, "PAD": window.padding}
-    sizes = {f"{name}_{axis}": pair[at] for name, pair in pairs.items() for at, axis in enumerate("HW")}
+    items = images.batch * positions * (1 if device.is_cpu else vectors)
+    sizes = by_axis(SOURCE=(images.height, images.width), RESULT=result, PAD=window.padding)
     sizes |= {"VECTORS": vectors, "ITEMS": items, "COUNTS_PADDING": int(window.counts_padding)}
     launch = item_launch(
-        "pool_window",
-        ("x", "y"),
+        kernel,
+        buffers,
         device,
         items,
-        constants={
-            "WIDTH": width,
-            "TAPS_H": window.taps[0],
-            "TAPS_W": window.taps[1],
-            "AVERAGES": window.kind == "average",
-        },
+        constants={"WIDTH": width, **by_axis(TAPS=window.taps, STRIDE=window.stride), **flags},
         sizes={name: RunTime(size) for name, size in sizes.items()},
         context={"dtype": images.dtype, "out_dtype": images.dtype},
         wide=_is_wide(images, device),

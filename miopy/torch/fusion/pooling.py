@@ -16,6 +16,7 @@ from miopy.plan import Plan
 from miopy.solvers.generic import pooling
 from miopy.solvers.generic.pooling import Gate, Images, Mean, Window
 from miopy.torch import kernel_calls, observing, settings
+from miopy.torch.fusion.pooling_gradients import MaxPooling
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
 from miopy.torch.sites import Shortcut, Site
@@ -37,8 +38,11 @@ class PoolStep(Site):
         pooled, as_written = self._pooled, self._as_written
         if not all(isinstance(each, Tensor) for each in tensors) or not settings.is_unobserved(tensors):
             return as_written(*tensors), None
-        if settings.wants_gradient(tensors) or not _suit(tensors):
+        if not _suit(tensors):
             return as_written(*tensors), as_written
+        if settings.wants_gradient(tensors):
+            shortcut = self._with_gradient(tensors[0]) or as_written
+            return shortcut(*tensors), shortcut
         x, theirs = tensors[0], as_written(*tensors)
         backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
         last = pooled.kind != "mean" or theirs.stride(-1) > 1
@@ -53,11 +57,23 @@ class PoolStep(Site):
         operands: Any = {role: place for place, role in enumerate(_roles(pooled))}
         return result, None if observing.observer else Bound(binding, operands)
 
+    def _with_gradient(self, x: Tensor) -> MaxPooling | None:
+        """It is never put off, since a checkpoint must save the same tensors when it runs again."""
+        pooled, backend = self._pooled, resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
+        if not isinstance(pooled, Window) or pooled.kind != "max" or not _lies_on(x, backend):
+            return None
+        with torch.no_grad():
+            theirs = self._as_written(x)
+        if theirs.dtype != x.dtype or not as_laid_out(theirs, True).is_contiguous():
+            return None
+        pool = MaxPooling(backend, pooled, _images(x), x, theirs.shape)
+        return pool if pool.is_trusted(x, self._as_written) else None
+
     def _prepared(
         self, backend: ArrayBackend, tensors: Sequence[Tensor], shape: tuple[int, ...], last: bool
     ) -> PreparedCall | None:
         pooled, x = self._pooled, tensors[0]
-        images = Images(x.shape[0], x.shape[2], x.shape[3], x.shape[1], dtypes.dtype_name("x", x.dtype))
+        images = _images(x)
 
         def is_right(call: PreparedCall) -> bool:
             generator = torch.Generator(x.device).manual_seed(0)
@@ -68,6 +84,10 @@ class PoolStep(Site):
         plan = functools.partial(_plan, pooled, images, shape, backend.engine.device)
         form = (shape, images.dtype)
         return kernel_calls.prepared(backend, pooled.kind, (pooled, images), form, plan, is_right, may_defer=True)
+
+
+def _images(x: Tensor) -> Images:
+    return Images(x.shape[0], x.shape[2], x.shape[3], x.shape[1], dtypes.dtype_name("x", x.dtype))
 
 
 def _suit(tensors: Sequence[Tensor]) -> bool:
