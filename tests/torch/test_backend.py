@@ -13,7 +13,7 @@ from torch import nn  # noqa: E402
 
 import miopy.torch  # noqa: E402
 from miopy.torch import compat, moments  # noqa: E402
-from miopy.torch.compiled import links  # noqa: E402
+from miopy.torch.compiled import links, pools  # noqa: E402
 from miopy.torch.fusion import norms, upsampling  # noqa: E402
 from tests.helpers.torch_support import (  # noqa: E402
     Block,
@@ -119,6 +119,19 @@ def test_autocast_casts_small_weights_together(device):
         theirs(x).backward(x)
     for found, expected in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert (found.grad - expected.grad).norm() < 0.02 * expected.grad.norm()
+
+
+@pytest.mark.usefixtures("without_code_generation")
+def test_max_pooling_trains_on_our_kernels(monkeypatch):
+    monkeypatch.setattr(pools, "pays", lambda device: True)
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.Conv2d(16, 16, 1))
+    compiled, x = torch.compile(model, backend=BACKEND, fullgraph=True), torch.randn(2, 16, 5, 6)
+    torch._dynamo.mark_dynamic(x, 0)
+    for _ in range(2):
+        assert_close(
+            *(torch.autograd.grad(each(x).square().sum(), [*model.parameters()]) for each in (compiled, model))
+        )
+    assert "miopy::max_pool_gradient" in operators_of(lambda: compiled(x).sum().backward())
 
 
 class Decoder(nn.Module):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from miopy.errors import MiopyWarning
+from miopy.solvers.generic.pooling import Window
 from miopy.torch import compat, routing, stock
-from miopy.torch.compiled import convolutions, layouts, links, norms, weights
+from miopy.torch.compiled import convolutions, layouts, links, norms, pools, weights
 from miopy.torch.fusion import matcher
 from miopy.torch.fusion.matcher import Match
 from miopy.torch.fusion.nodes import name_of
@@ -37,6 +38,7 @@ def backend(
         weights.cast_together(graph, ranks)
         hand_over_biases(graph)
     found = [each for each in matcher.matches(graph, with_linear=True, is_compiled=True) if _is_ours(each)]
+    found += pools.matches(graph, found) if 2 in ranks else []
     name = uuid.uuid4().hex[:12] if is_frozen else ""
     calls = [(each, _call_of(each, ranks, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]
     ours = dict(zip(replace_by_calls(graph, calls), found, strict=True))
@@ -90,6 +92,8 @@ def _call_of(match: Match, ranks: set[int], site: str, is_frozen: bool) -> Calla
             given, last = dict(zip(roles, tensors, strict=True)), x.dim() - 2 in ranks
             if isinstance(fused, Normed):
                 result = norms.call(fused, given, dtype, last or is_channels_last(x, x), **linked)
+            elif isinstance(fused, Window):
+                result = pools.call(fused, x, as_written)
             else:
                 chosen = options | ({"measures": measures} if measures else {})
                 result = convolutions.call(fused, given, last, chosen, deferred)
