@@ -177,7 +177,7 @@ def compile_with_inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], o
     from torch._inductor import exc
     from torch._inductor.compile_fx import compile_fx
 
-    if torch.__version__ < "2.14":
+    if torch.__version__ < "2.13":
         # At an operator that it has not seen before, Inductor spells out all that led to the arguments, for a log. With
         # nothing but operators in between, each residual block doubles that text, and a deep network never compiles.
         issue: Any = exc.OperatorIssue
