@@ -1,4 +1,4 @@
-"""The moments that a convolution can leave for the norm after it, under the role "moments"."""
+"""What a convolution can do for a norm: leave it the moments of its result, or apply it as it loads its input."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from miopy.errors import BadParameterError
+from miopy.torch import compat
 
 # A smaller result is still in the cache when the norm reads it, and merging the moments takes a launch too.
 _LEAST_BYTES = 12 << 20
+# A smaller result is still in the cache when the convolution reads it.
+_LEAST_DEFERRED_BYTES = 30 << 20
 
 
 def pay(
@@ -23,6 +26,14 @@ def pay(
     if not is_dense or device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return False
     return bool(math.prod(shape) * dtype.itemsize >= _LEAST_BYTES * images)
+
+
+def deferring_pays(x: Tensor, w: Tensor) -> bool:
+    is_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0)
+    is_large = math.prod(compat.likely_shape(x)) * x.itemsize >= _LEAST_DEFERRED_BYTES
+    (filters, channels, *taps) = compat.likely_shape(w)
+    is_wide = len(taps) > 1 and math.prod(taps) >= 9 and channels % 64 == filters % 64 == 0
+    return is_hopper and x.itemsize == 2 and is_large and is_wide
 
 
 def check(moments: Tensor, shape: Sequence[int], device: torch.device, is_in_place: bool) -> None:

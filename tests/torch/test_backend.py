@@ -102,7 +102,7 @@ def test_norms_train_on_our_kernels_with_dynamic_shapes(monkeypatch):
 def test_a_norm_between_convolutions_takes_no_pass_of_its_own(monkeypatch):
     monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
     monkeypatch.setattr(moments, "pay", lambda *form: True)
-    monkeypatch.setattr(links, "deferring_pays", lambda x, w: True)
+    monkeypatch.setattr(links.moments, "deferring_pays", lambda x, w: True)
     model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.GroupNorm(2, 16), nn.SiLU(), nn.Conv2d(16, 16, 1, padding=1))
     compiled, x = torch.compile(model, backend=BACKEND, fullgraph=True), torch.randn(2, 16, 5, 6)
     assert_alike(compiled, model, x)

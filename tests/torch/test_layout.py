@@ -152,7 +152,7 @@ def test_a_group_norm_takes_its_moments_from_the_convolution(monkeypatch, overwr
 def test_a_convolution_applies_the_group_norm_before_it(monkeypatch, format):
     monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
     monkeypatch.setattr(layout.moments, "pay", lambda *given: True)
-    monkeypatch.setattr(layout, "deferring_pays", lambda x, w: True)
+    monkeypatch.setattr(layout.moments, "deferring_pays", lambda x, w: True)
     normed = [layer for _ in range(2) for layer in (nn.GroupNorm(2, 4), nn.SiLU(), conv())]
     ours, stock = pair(nn.Sequential(conv(), *normed).to(memory_format=format))
     assert_keeps_inferring_alike(ours, stock)

@@ -13,7 +13,7 @@ from miopy.solvers.generic.pooling import Window
 from miopy.torch import compat, routing, stock
 from miopy.torch.compiled import convolutions, layouts, links, norms, pools, weights
 from miopy.torch.fusion import matcher
-from miopy.torch.fusion.matcher import Match
+from miopy.torch.fusion.match import Match
 from miopy.torch.fusion.nodes import name_of
 from miopy.torch.fusion.norm_biases import hand_over_biases
 from miopy.torch.fusion.normed import Normed
@@ -37,7 +37,7 @@ def backend(
     if torch.is_grad_enabled():
         weights.cast_together(graph, ranks)
         hand_over_biases(graph)
-    found = [each for each in matcher.matches(graph, with_linear=True, is_compiled=True) if _is_ours(each)]
+    found = [each for each in matcher.matches(graph, is_compiled=True) if _is_ours(each)]
     found += pools.matches(graph, found) if 2 in ranks else []
     name = uuid.uuid4().hex[:12] if is_frozen else ""
     calls = [(each, _call_of(each, ranks, f"{name}{place}", is_frozen)) for place, each in enumerate(found)]

@@ -3,22 +3,17 @@
 A call may be unable to do as it is asked, and then gives its plain result.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from miopy.torch import compat, moments
 from miopy.torch.compiled.layouts import example_of
-from miopy.torch.fusion.matcher import Match
+from miopy.torch.fusion.match import Match
 from miopy.torch.fusion.nodes import is_quiet, only_user, switches_modes
 from miopy.torch.fusion.normed import Normed
 from miopy.torch.fusion.steps import Fused
-
-# A smaller result is still in the cache when the convolution reads it.
-_LEAST_DEFERRED_BYTES = 30 << 20
 
 
 def link(graph: fx.Graph, ours: Mapping[fx.Node, Match]) -> None:
@@ -61,15 +56,11 @@ def _is_deferred(norm: fx.Node, ours: Mapping[fx.Node, Match]) -> bool:
     if example_of(reader).requires_grad or not is_quiet(norm, reader, ours) or switches_modes(norm, reader):
         return False
     filters = example_of(reader.all_input_nodes[1])
-    return fused.groups == 1 and filters is not None and deferring_pays(example_of(norm.all_input_nodes[0]), filters)
-
-
-def deferring_pays(x: Tensor, w: Tensor) -> bool:
-    is_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device) == (9, 0)
-    is_large = math.prod(compat.likely_shape(x)) * x.itemsize >= _LEAST_DEFERRED_BYTES
-    (filters, channels, *taps) = compat.likely_shape(w)
-    is_wide = len(taps) > 1 and math.prod(taps) >= 9 and channels % 64 == filters % 64 == 0
-    return is_hopper and x.itemsize == 2 and is_large and is_wide
+    return (
+        fused.groups == 1
+        and filters is not None
+        and moments.deferring_pays(example_of(norm.all_input_nodes[0]), filters)
+    )
 
 
 def _plain_convolution(node: fx.Node, ours: Mapping[fx.Node, Match]) -> Fused | None:

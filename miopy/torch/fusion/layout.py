@@ -17,7 +17,6 @@ from torch import Tensor
 from miopy.activation import Activation
 from miopy.errors import NotFoundError
 from miopy.torch import moments, settings
-from miopy.torch.compiled.links import deferring_pays
 from miopy.torch.fusion import chains
 from miopy.torch.fusion.chains import Chain, Link, Runnable
 from miopy.torch.fusion.parts import Part, Variant
@@ -172,7 +171,7 @@ class _FirstRun:
         x, theirs = self.tensors[operands[0]], [*map(self._any_copy, applier.link.reads[1:])]
         if settings.wants_gradient([*theirs, *(self.tensors[at] for at in operands)]) or settings.is_autocast(x):
             return False
-        return lies(x, True) and x.dim() == theirs[0].dim() and deferring_pays(x, theirs[0])
+        return lies(x, True) and x.dim() == theirs[0].dim() and moments.deferring_pays(x, theirs[0])
 
     def _room_for_moments(self, step: Any, operands: Sequence[int], groups: Any) -> int | None:
         tensors = [self.tensors[at] for at in operands]

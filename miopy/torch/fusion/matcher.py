@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from miopy.torch import routing
 from miopy.torch.fusion import epilogues, prologues
-from miopy.torch.fusion.match import Match as Match
-from miopy.torch.fusion.match import Taken
+from miopy.torch.fusion.match import Match, Taken
 from miopy.torch.fusion.nodes import (
     TRANSPOSITIONS,
     activation_of,
@@ -30,14 +29,14 @@ _LINEAR = functional.linear
 _BEFORE_ADDITION = (epilogues.norm, epilogues.scale, epilogues.images, epilogues.scale, epilogues.activation)
 
 
-def matches(graph: fx.Graph, with_linear: bool = True, is_compiled: bool = False) -> list[Match]:
+def matches(graph: fx.Graph, is_compiled: bool = False) -> list[Match]:
     """Every convolution whose arguments, but for its tensors, are constants; linear layers; and the norms beside them.
 
     The graph is tidied first, and computes what it did. If it `is_compiled`, what the compiler can fuse with the
     calls before is left to it.
     """
     tidy(graph)
-    found = [match for node in graph.nodes if (match := _convolution(node) or (with_linear and _linear(node)))]
+    found = [match for node in graph.nodes if (match := _convolution(node) or _linear(node))]
     taken = Taken({match.result for match in found})
     norms = [epilogues.activation(taken, match) for node in graph.nodes if (match := taken.statistics(node))]
     for extend in (prologues.padding, prologues.upsampling, *_BEFORE_ADDITION):

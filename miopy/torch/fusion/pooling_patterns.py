@@ -9,7 +9,7 @@ from torch import fx
 
 from miopy.activation import Activation
 from miopy.solvers.generic.pooling import Gate, Mean, Window
-from miopy.torch.fusion.matcher import Match
+from miopy.torch.fusion.match import Match
 from miopy.torch.fusion.nodes import (
     activation_of,
     are_constants,
