@@ -68,7 +68,9 @@ class DepthwiseRows(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         space, work = self.space(problem, device), cores.Work(problem, device)
         ahead = at_most(space.choices["ahead"], 2 * cores.wants_prefetch(problem, device))
-        configs = [each for each in space if each.ahead == ahead and each.item_w <= 14 - 3 * ahead]
+        # The accumulators share the registers with a row of taps and one element, unless the taps are very many.
+        unspilled = max(device.vector_registers - sliding_window_of(problem).slides[2].most_taps - 1, 7)
+        configs = [each for each in space if each.ahead == ahead and each.item_w <= min(14 - 3 * ahead, unspilled)]
         return min(configs, key=lambda config: _seconds(work, config))
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
