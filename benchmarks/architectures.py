@@ -202,6 +202,8 @@ def main(arguments: list[str] | None = None) -> None:
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(norms, "LEAST_ON_CPU", 0))
         patches.enter_context(mock.patch.object(layout, "pays", lambda x: True))
+        # Each weight-normed layer has a class of its own, and past this many Dynamo leaves a function to PyTorch.
+        patches.enter_context(torch._dynamo.config.patch(recompile_limit=256))
         if not options.own_kernels:
             patches.enter_context(mock.patch.object(Scheduler, "submit", lambda _, job: job))
         if not options.inductor:

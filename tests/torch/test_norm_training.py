@@ -55,7 +55,8 @@ def test_results_and_running_statistics_are_stocks(monkeypatch, use, bias):
         x = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
         assert_close(each(ours, x), each(theirs, x), 1e-3)
     assert_close(ours.state_dict(), theirs.state_dict())
-    nodes = [type(each).__name__ for each, _ in ours(x).grad_fn.next_functions if each]
+    y = ours(x)  # PyTorch 2.11 frees a node with its result.
+    nodes = [type(each).__name__ for each, _ in y.grad_fn.next_functions if each]
     assert bias or set(nodes) == {"AccumulateGrad"}
 
 

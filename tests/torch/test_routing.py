@@ -215,5 +215,6 @@ def test_the_report_tells_who_ran_what_and_leaves_no_trace():
     assert "tanh" in third.why_not
     assert scripted.ran_on == "PyTorch"
     before = copy.deepcopy(model.state_dict())
-    assert {row.why_not for row in miopy.torch.report(model.train(), x).rows[:3]} == {"a gradient is wanted"}
+    rows = [row for row in miopy.torch.report(model.train(), x).rows if row.operation == "convolution"]
+    assert {row.why_not for row in rows[:3]} == {"a gradient is wanted"}
     assert_close(model.state_dict(), before, 0)

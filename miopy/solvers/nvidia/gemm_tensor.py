@@ -82,7 +82,14 @@ def shortlist(product: Product) -> list[Config]:
         variant = product.variant(tiles)
         useful = [each for each in stages if each <= 3 or (variant.a.piece and variant.b.piece)]
         configs += [Config(tiles, splits=count, stages=each) for count in sorted(filling) for each in useful]
-    return [config for config in configs if legal.allows(config) and not _is_cramped(product, config)]
+    sound = (each for each in configs if legal.allows(each) and not _is_out_of_step(product, each))
+    return [config for config in sound if not _is_cramped(product, config)]
+
+
+def _is_out_of_step(product: Product, config: Config) -> bool:
+    """Twelve warps copy twelve lines of 4-byte pieces at a time, against a swizzle of eight. That ran 4x slower."""
+    variant = product.variant(config)
+    return product.group_size(config) == 384 and 4 in (variant.a.piece, variant.b.piece)
 
 
 def _is_cramped(product: Product, config: Config) -> bool:

@@ -29,3 +29,9 @@ def test_a_slow_solver_is_passed_over(x_shape, w_shape, channels_last, settings,
     handle = disguised(miopy.Handle(find_mode="fast"), **vars(H100))
     assert registry.refusal(registry.solver_named(slow), problem, H100) is None
     assert miopy.explain(problem, handle=handle).solver != slow
+
+
+def test_twelve_warps_never_copy_the_smallest_pieces():
+    problem = make_problem((64, 42, 83, 83), (42, 42, 1, 1), True, dtype="float16", direction="backward_data")
+    warps = {config.warps_m for _, config in registry.solver_named("ImplicitGemmWgmma").shortlist(problem, H100)}
+    assert warps == {4, 8, 16}
