@@ -77,6 +77,10 @@ def everywhere(monkeypatch):
     monkeypatch.setattr(layout, "_worth_turning", worth_turning)
 
 
+def is_flat(tensor):
+    return tensor is not None and tensor.is_contiguous()
+
+
 def sharing(tensors):
     addresses = [each.untyped_storage().data_ptr() for each in tensors]
     return [addresses.index(each) for each in addresses]
@@ -128,6 +132,7 @@ def test_training_gives_stocks_gradients_and_running_statistics(turns, everywher
                 gradients = torch.autograd.grad(loss, [x, *each.parameters()], allow_unused=True)
                 seen.append([results, gradients, [*each.buffers()], [result.stride() for result in results]])
             assert_close(*seen, 1e-3)
+            assert all(own.is_contiguous() for own, its in zip(seen[0][1], gradients, strict=True) if is_flat(its))
     assert turns
 
 
@@ -157,6 +162,24 @@ def test_a_convolution_applies_the_group_norm_before_it(monkeypatch, format):
     ours, stock = pair(nn.Sequential(conv(), *normed).to(memory_format=format))
     assert_keeps_inferring_alike(ours, stock)
     assert [row.fused for row in miopy.torch.report(ours, image()).rows[2::2]] == [("swish before",)] * 2
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_gradient_penalty_can_view_its_gradients(device, turns, autocast):
+    critic = nn.Sequential(conv(), nn.LeakyReLU(), conv(), norm(), nn.LeakyReLU(), conv())
+    stock, ours, x = copy.deepcopy(critic), miopy.torch.convert(critic), image().requires_grad_()
+
+    def penalised(model):
+        with torch.autocast(device, torch.bfloat16, autocast):
+            (gradient,) = torch.autograd.grad(model(x).float().sin().sum(), x, create_graph=True)
+        weights = [each for each in model.parameters() if each.dim() > 1]
+        penalty = gradient.view(2, -1).norm(dim=1).square().sum()
+        return torch.cat([each.flatten() for each in torch.autograd.grad(penalty, weights)])
+
+    for _ in range(3):
+        found, expected = penalised(ours), penalised(stock)
+        assert (found - expected).norm() < (0.2 if autocast else 1e-3) * expected.norm()
+    assert turns
 
 
 def test_signals_are_turned_too(turns):

@@ -22,7 +22,7 @@ from miopy.torch.fusion.chains import Chain, Link, Runnable
 from miopy.torch.fusion.parts import Part, Variant
 from miopy.torch.fusion.reordering import Reorder, lies
 from miopy.torch.fusion.written import Call
-from miopy.torch.geometry import is_channels_last
+from miopy.torch.geometry import as_laid_out, is_channels_last
 from miopy.torch.sites import Shortcut, Site
 
 
@@ -76,6 +76,11 @@ class _Turning(Site):
         return [run.tensors[at] for at in outputs], shortcut
 
 
+def _has_gradient_to_turn(w: Tensor) -> bool:
+    """Such weights are turned like an image, so that their gradient is turned back."""
+    return settings.wants_gradient([w]) and not as_laid_out(w, True).is_contiguous()
+
+
 class _Uses(NamedTuple):
     """What the other parts make of one's result."""
 
@@ -113,6 +118,9 @@ class _FirstRun:
         if uses.may_turn and self._can_turn(part, uses.is_shown):
             rank = max(self._any_copy(at).dim() for at in part.images)
             images = [at for at in part.images if self._any_copy(at).dim() == rank]
+            images += [
+                at for at in reads[1:2] if part.kind == "convolution" and _has_gradient_to_turn(self._any_copy(at))
+            ]
             operands = [self._turned(at) if at in images else self.stock(at) for at in reads]
             # The find mode "frozen" may have records only for channels first.
             with contextlib.suppress(NotFoundError):

@@ -48,10 +48,12 @@ class Reorder(Site):
         def by_pytorch(x: Tensor) -> Tensor:
             return x.new_empty_strided(shape, strides).copy_(x)
 
-        if not (settings.is_unobserved(tensors) and (found := _matrices(x, last))):
-            return by_pytorch(x), by_pytorch
-        if settings.wants_gradient(tensors):
+        if not settings.is_unobserved(tensors):
+            return by_pytorch(x), None
+        if settings.wants_gradient(tensors):  # Its gradient must be turned back, or a caller's `view` would fail.
             return _apply(self, x), functools.partial(_apply, self)
+        if (found := _matrices(x, last)) is None:
+            return by_pytorch(x), by_pytorch
         (order, sizes), dtype = found, dtypes.dtype_name("x", x.dtype)
         backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
 
