@@ -31,6 +31,7 @@ def convert(model: Model, *, fuse: bool = True, freeze: bool = False) -> Model:
 
     Parameters, buffers, hooks and `state_dict` keys stay as they are. With `fuse`, in inference, a padding, a batch
     norm, a residual and an activation run in their convolution's kernel, and other norms with their activation.
+    Those norms fuse in training too, and channels lie last inside where that is faster.
 
     Each call uses the weights as they then are. `freeze` is the caller's promise that they stay as they are until
     `convert` is called again, which spares reading or checking them.

@@ -182,6 +182,14 @@ def test_a_gradient_penalty_can_view_its_gradients(device, turns, autocast):
     assert turns
 
 
+def test_records_for_channels_first_serve_the_frozen_mode(monkeypatch, tmp_path):
+    stock = nn.Sequential(conv(), conv(), conv()).eval()
+    for mode, pays in (("hybrid", False), ("frozen", True)):
+        monkeypatch.setattr(layout, "pays", lambda x, pays=pays: pays)
+        miopy.torch.set_handle(miopy.Handle(find_mode=mode, home=tmp_path))
+        assert_keeps_inferring_alike(*pair(copy.deepcopy(stock)))
+
+
 def test_signals_are_turned_too(turns):
     layers = [layer for _ in range(3) for layer in (nn.Conv1d(4, 4, 3, padding=1), nn.LeakyReLU())]
     ours, stock = pair(nn.Sequential(*layers))

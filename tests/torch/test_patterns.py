@@ -140,6 +140,15 @@ def test_a_group_norm_runs_on_miopy_where_its_block_cannot_be_traced(monkeypatch
     assert type(miopy.torch.revert(ours).norm) is nn.GroupNorm
 
 
+@pytest.mark.parametrize("setting", [{"momentum": None}, {"momentum": 0}, {"track_running_stats": False}], ids=str)
+def test_a_batch_norms_settings_hold_in_training(setting):
+    ours, stock = (model.train() for model in pair(nn.Sequential(conv(), norm(), nn.ReLU())))
+    for _ in range(3):
+        x = image()
+        assert_close(*([model(x), *model.buffers()] for model in (ours, stock)))
+        vars(ours[1]).update(setting), vars(stock[1]).update(setting)
+
+
 def test_a_shared_batch_norm_sees_its_batches_in_order():
     ours, stock = pair(Written(lambda self, x: self.norm(self.a(x)).add_(self.norm(self.b(x)))))
     x = image()
