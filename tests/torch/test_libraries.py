@@ -71,14 +71,15 @@ def test_wav2vec2(transformers, norm, expected):
 
 def test_convnext(transformers, device):
     layer = transformers.models.convnext.modeling_convnext.ConvNextLayer(transformers.ConvNextConfig(), 16)
-    rest = ["linear gelu", "linear"] if device == "cpu" else ["layer norm"]
+    rest = ["linear gelu", "linear scale"] if device == "cpu" else ["layer norm"]
     assert checked(layer, torch.randn(1, 16, 6, 6)) == ["convolution", *rest]
 
 
 def test_weight_normed_hifigan(transformers):
     block = transformers.models.speecht5.modeling_speecht5.HifiGanResidualBlock(4, 3, (1,))
     block.apply_weight_norm()
-    assert checked(block, torch.randn(1, 4, 16)) == ["convolution leaky_relu", "convolution residual"]
+    expected = ["convolution leaky_relu before leaky_relu", "convolution residual"]
+    assert checked(block, torch.randn(1, 4, 16)) == expected
 
 
 def test_a_detectors_backbone_with_frozen_norms(transformers):
