@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from miopy import dtypes
-from miopy.api.handle import resolved
 from miopy.solvers.common.copying import StridedView, copy_launch
 from miopy.torch import compat, settings
 from miopy.torch.sites import Shortcut
@@ -27,7 +26,7 @@ def shortcut(tensor: Tensor, dtype: torch.dtype) -> Shortcut:
     from miopy.runtime.cuda_launcher import Operand
     from miopy.torch import cuda
 
-    backend, shape = resolved(settings.current(dtype, True).handle)._backend_of(tensor), (tensor.numel(),)
+    backend, shape = settings.backend_of(tensor), (tensor.numel(),)
     reading = StridedView.dense("source", dtypes.dtype_name("tensor", tensor.dtype), shape)
     writing = StridedView.dense("target", dtypes.dtype_name("dtype", dtype), shape)
     engine, key = backend.engine, (shape, reading, writing)

@@ -13,7 +13,6 @@ from torch.autograd.graph import increment_version
 
 from miopy import dtypes
 from miopy.activation import Activation, parameter_array
-from miopy.api.handle import resolved
 from miopy.device import Device
 from miopy.dispatch.arrays.backend import ArrayBackend
 from miopy.dispatch.arrays.torch_cpu import as_numpy, as_tensor, refuse_if_freed
@@ -109,7 +108,7 @@ class _Update(Site):
         _check_apart(state)
         for tensor in tensors:
             refuse_if_freed(tensor)
-        backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
+        backend = settings.backend_of(x)
         named = dict(zip(_AXES, tensors, strict=False))
         if not _is_trusted(backend, named, self._activation):
             return _composed(x, state, weight, bias, *activations.spelled(self._activation)), None

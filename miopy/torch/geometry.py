@@ -86,6 +86,13 @@ def in_memory_order(shape: Sequence[int], channels_last: bool) -> tuple[int, ...
     return (shape[0], *shape[2:], shape[1]) if channels_last else tuple(shape)
 
 
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(in_memory_order(range(len(shape)), channels_last)):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
 def as_laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
     """With the axes in miopy's order, which is that of memory."""
     return tensor.movedim(1, -1) if channels_last and tensor.dim() > 1 else tensor

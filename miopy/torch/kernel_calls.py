@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from miopy import dtypes
@@ -20,6 +21,9 @@ from miopy.runtime.executable import Executable, Rendered
 from miopy.solvers.common.copying import StridedView
 from miopy.torch import compat
 from miopy.torch.binding import Binding
+
+# The element types of all these kernels.
+TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _calls: weakref.WeakKeyDictionary[Engine, dict[Any, PreparedCall]] = weakref.WeakKeyDictionary()
 # Those that were put off, each with the thread that compiles for it.

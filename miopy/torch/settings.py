@@ -11,6 +11,7 @@ from torch import Tensor
 
 from miopy import arguments
 from miopy.api.handle import Handle, resolved
+from miopy.dispatch.arrays.backend import ArrayBackend
 from miopy.problem import MATH_MODES
 from miopy.torch import compat, observing
 
@@ -71,6 +72,10 @@ def current(dtype: torch.dtype, is_cuda: bool, math: str | None = None) -> Setti
     if math is None:
         math = "tf32" if is_cuda and dtype == torch.float32 and compat.cudnn_precision() == "tf32" else "default"
     return Settings(math, compat.wants_determinism() or compat.cudnn_wants_determinism(), _handle)
+
+
+def backend_of(x: Tensor) -> ArrayBackend:
+    return resolved(current(x.dtype, x.is_cuda).handle)._backend_of(x)
 
 
 def guard_of(tensors: Sequence[Tensor]) -> Callable[[Sequence[Any]], bool]:

@@ -11,9 +11,10 @@ from miopy.activation import Activation
 from miopy.torch import activations, settings
 from miopy.torch.compiled import operator
 from miopy.torch.fusion.norm_gradients import Gradients
-from miopy.torch.fusion.norm_launches import backend_of, dense
+from miopy.torch.fusion.norm_launches import dense
 from miopy.torch.fusion.normed import RUNNING, WHOLE, Normed
 from miopy.torch.fusion.norms import pays
+from miopy.torch.settings import backend_of
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from miopy.solvers.generic.pooling import Images, Window
 from miopy.torch.compiled.layouts import example_of
 from miopy.torch.fusion import pooling_patterns
 from miopy.torch.fusion.match import Match
-from miopy.torch.fusion.norm_launches import backend_of, dense, dense_form
-from miopy.torch.fusion.normed import TYPES
+from miopy.torch.fusion.norm_launches import dense, dense_form
 from miopy.torch.fusion.pooling_gradients import MaxPooling
+from miopy.torch.kernel_calls import TYPES
+from miopy.torch.settings import backend_of
 from miopy.torch.sites import Shortcut, Site
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from miopy.activation import activation_name
 from miopy.solvers.generic import norms
 from miopy.torch import compat, settings
-from miopy.torch.fusion.norm_launches import Launches, backend_of, dense, dense_form, launches
+from miopy.torch.fusion.norm_launches import Launches, dense, dense_form, launches
 from miopy.torch.fusion.normed import DIFFERENTIABLE, RUNNING, WHOLE, Normed
 from miopy.torch.live import getter
+from miopy.torch.settings import backend_of
 from miopy.torch.sites import Shortcut, Site
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from miopy.api.handle import resolved
 from miopy.dispatch.arrays import openmp
 from miopy.dispatch.arrays.backend import ArrayBackend
 from miopy.dispatch.arrays.torch_cpu import as_numpy, refuse_if_freed
@@ -17,8 +16,8 @@ from miopy.runtime import environment
 from miopy.runtime.executable import Executable
 from miopy.runtime.generating import Writer
 from miopy.runtime.opencl import OpenCLStream
-from miopy.torch import compat, settings
-from miopy.torch.geometry import as_laid_out
+from miopy.torch import compat
+from miopy.torch.geometry import as_laid_out, dense_strides
 
 # A result's shape, strides and type.
 Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -26,10 +25,6 @@ Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 Launches = Callable[..., list[Tensor]]
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def backend_of(x: Tensor) -> ArrayBackend:
-    return resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
 
 
 def dense(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -44,10 +39,7 @@ def dense(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def dense_form(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Form:
     """The sizes may be symbols."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed((0, *range(2, len(shape)), 1) if channels_last else range(len(shape))):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(shape), tuple(strides), dtype
+    return tuple(shape), dense_strides(shape, channels_last), dtype
 
 
 def launches(

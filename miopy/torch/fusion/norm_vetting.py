@@ -11,8 +11,9 @@ from miopy.solvers.common.grid import widest
 from miopy.solvers.generic import norms
 from miopy.torch import settings
 from miopy.torch.fusion.norm_gradients import Gradients, by_operators, forward_launches
-from miopy.torch.fusion.norm_launches import backend_of, dense
+from miopy.torch.fusion.norm_launches import dense
 from miopy.torch.fusion.normed import WHOLE, Normed
+from miopy.torch.settings import backend_of
 
 _TOLERANCE = 0.03
 

@@ -16,8 +16,8 @@ from miopy import dtypes
 from miopy.activation import Activation
 from miopy.solvers.generic.norms import VECTORS, NormProblem
 from miopy.torch import activations
+from miopy.torch.kernel_calls import TYPES
 
-TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # The roles that it writes to, and those that have gradients.
 RUNNING, DIFFERENTIABLE = ("mean", "variance", "count"), ("x", "bias", "gain", "shift", "residual")
 # Those that have the result's shape, with their gradients'.

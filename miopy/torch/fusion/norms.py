@@ -13,11 +13,12 @@ from miopy import dtypes
 from miopy.solvers.generic import norms
 from miopy.torch import kernel_calls, live, observing, settings
 from miopy.torch.fusion import norm_gradients
-from miopy.torch.fusion.norm_launches import backend_of, dense
+from miopy.torch.fusion.norm_launches import dense
 from miopy.torch.fusion.norm_vetting import agrees, is_trusted
-from miopy.torch.fusion.normed import RUNNING, TYPES, WHOLE, Normed
+from miopy.torch.fusion.normed import RUNNING, WHOLE, Normed
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
+from miopy.torch.settings import backend_of
 from miopy.torch.sites import Shortcut, Site
 
 __all__ = ["NormStep", "Normed", "pays", "run", "run_in_training"]
@@ -92,7 +93,7 @@ class NormStep(Site):
         last, dtype = axis == 1 and _is_channels_last(x if is_hidden else sample), sample.dtype
         if is_forced := axis == 1 and normed.channels_last is not None:
             last = bool(normed.channels_last)
-        if dtype not in TYPES or not (is_hidden or is_forced or last or sample.is_contiguous()):
+        if dtype not in kernel_calls.TYPES or not (is_hidden or is_forced or last or sample.is_contiguous()):
             return None
         dtype = settings.autocast_type(sample) if is_hidden and "residual" not in given else dtype
         return (dtype, last) if given.get("residual", sample).dtype == dtype or "residual" not in given else None

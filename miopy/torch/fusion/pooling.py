@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from miopy import dtypes
-from miopy.api.handle import resolved
 from miopy.device import Device
 from miopy.dispatch.arrays.backend import ArrayBackend
 from miopy.dispatch.prepared import PreparedCall
@@ -20,8 +19,6 @@ from miopy.torch.fusion.pooling_gradients import MaxPooling
 from miopy.torch.geometry import as_laid_out, as_result
 from miopy.torch.live import Bound
 from miopy.torch.sites import Shortcut, Site
-
-_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # All of a step but its tensors.
 Pooled = Mean | Window | Gate
@@ -44,7 +41,7 @@ class PoolStep(Site):
             shortcut = self._with_gradient(tensors[0]) or as_written
             return shortcut(*tensors), shortcut
         x, theirs = tensors[0], as_written(*tensors)
-        backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
+        backend = settings.backend_of(x)
         last = pooled.kind != "mean" or theirs.stride(-1) > 1
         shape, is_in_order = tuple(as_laid_out(theirs, last).shape), as_laid_out(theirs, last).is_contiguous()
         if not is_in_order or theirs.dtype != x.dtype or not _lies_on(x, backend):
@@ -59,7 +56,7 @@ class PoolStep(Site):
 
     def _with_gradient(self, x: Tensor) -> MaxPooling | None:
         """It is never put off, since a checkpoint must save the same tensors when it runs again."""
-        pooled, backend = self._pooled, resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
+        pooled, backend = self._pooled, settings.backend_of(x)
         if not isinstance(pooled, Window) or pooled.kind != "max" or not _lies_on(x, backend):
             return None
         with torch.no_grad():
@@ -92,7 +89,7 @@ def _images(x: Tensor) -> Images:
 
 def _suit(tensors: Sequence[Tensor]) -> bool:
     x = tensors[0]
-    if x.dim() != 4 or x.dtype not in _TYPES or not x.numel() or not (x.is_cpu or x.is_cuda):
+    if x.dim() != 4 or x.dtype not in kernel_calls.TYPES or not x.numel() or not (x.is_cpu or x.is_cuda):
         return False
     if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
         return False

@@ -8,24 +8,21 @@ import torch
 from torch import Tensor
 
 from miopy import dtypes
-from miopy.api.handle import resolved
 from miopy.dispatch.prepared import PreparedCall
 from miopy.plan import Plan
 from miopy.solvers.nvidia.any_transposing import any_transpose_launch
 from miopy.torch import compat, kernel_calls, settings
-from miopy.torch.geometry import as_laid_out, as_result
+from miopy.torch.geometry import as_laid_out, as_result, dense_strides
 from miopy.torch.live import Bound
 from miopy.torch.sites import Shortcut, Site
 
-_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # With fewer elements, or a shorter side, the kernel gains less than its compiling costs.
 _LEAST_ELEMENTS, _LEAST_SIDE = 1 << 20, 16
 
 
 def strides_of(shape: torch.Size, channels_last: bool) -> tuple[int, ...]:
     """Those of a new tensor. PyTorch tells formats apart by the axes of size one too."""
-    order = [0, *range(2, len(shape)), 1] if channels_last and len(shape) > 2 else [*range(len(shape))]
-    return tuple(math.prod(max(shape[inner], 1) for inner in order[order.index(axis) + 1 :]) for axis in sorted(order))
+    return dense_strides([max(size, 1) for size in shape], channels_last and len(shape) > 2)
 
 
 def lies(tensor: Tensor, channels_last: bool) -> bool:
@@ -55,7 +52,7 @@ class Reorder(Site):
         if (found := _matrices(x, last)) is None:
             return by_pytorch(x), by_pytorch
         (order, sizes), dtype = found, dtypes.dtype_name("x", x.dtype)
-        backend = resolved(settings.current(x.dtype, x.is_cuda).handle)._backend_of(x)
+        backend = settings.backend_of(x)
 
         def run(call: PreparedCall, x: Tensor) -> Tensor:
             return as_result(backend.run(call, {"x": x.detach().permute(order)}, None, None), last)
@@ -77,7 +74,7 @@ class Reorder(Site):
 
 
 def is_for_kernel(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype in _TYPES and x.numel() >= _LEAST_ELEMENTS
+    return x.is_cuda and x.dtype in kernel_calls.TYPES and x.numel() >= _LEAST_ELEMENTS
 
 
 def _matrices(x: Tensor, channels_last: bool) -> tuple[list[int], tuple[int, int, int]] | None:
