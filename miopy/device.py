@@ -199,6 +199,11 @@ class Device:
         """Whether kernels become the host's own code, by a compiler that is known to take clang's extensions."""
         return self.is_cpu and self.driver_family in ("PoCL", "Intel(R) OpenCL")
 
+    @property
+    def is_intel_cpu(self) -> bool:
+        """Its loads from the second-level cache come late unless they are asked for ahead."""
+        return self.is_native_cpu and "intel" in self.name.lower()
+
     # The three figures below only feed the cost model, so rough is enough.
 
     @property

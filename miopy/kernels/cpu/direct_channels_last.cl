@@ -1,9 +1,9 @@
 // Forward and backward-data on a CPU, with the channels last: a tile's rows are pixels, and its vectors filters.
 //
-// A work-item computes BLOCK_M pixels for BLOCK_N filters, whose panels of packed weights stay in the second-level
-// cache. The rows are read where they lie, and a tap in the padding reads `zeros`. STAGED copies one tile's patches
-// first instead, which converts their type and gives small groups a long loop. For very few filters the vectors run
-// along the channels instead, and a panel is TILE_VECTORS filters.
+// A work-item computes BLOCK_M pixels for BLOCK_N filters. Either the panels of packed weights or the rows stay in the
+// second-level cache. The rows are read where they lie, and a tap in the padding reads `zeros`. STAGED copies one
+// tile's patches first instead, which converts their type and gives small groups a long loop. For very few filters the
+// vectors run along the channels instead, and a panel is TILE_VECTORS filters.
 //
 // Needs BLOCK_M a multiple of TILE_M, and BLOCK_N of PANEL. Unless STAGED, DOT must divide the channels.
 {% from "cpu/partial_vectors.cl" import finishers, readers with context %}

@@ -35,6 +35,10 @@ INLINE void accumulate_word({{ parameters }}, long k) {
     word_v vectors[TILE_VECTORS];
 {% set vector = "panel[k * PANEL + v]" if arithmetic.lanes > 1 else "vload%d(v, panel + k * PANEL)" % WIDTH %}
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) vectors[v] = {{ vector }};
+{% if device.is_intel_cpu %}
+    // A panel outgrows the first cache, and the core's own prefetcher does not keep up.
+    UNROLL for (int i = 0; i < PANEL; i += LINE(panel)) __builtin_prefetch(panel + (k + 8) * PANEL + i, 0, 3);
+{% endif %}
     UNROLL for (int m = 0; m < TILE_M; m++) {
         const word_v word = rows[m][k * {{ row_step }}];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++)

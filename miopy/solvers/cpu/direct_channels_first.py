@@ -48,8 +48,11 @@ class DirectChannelsFirst(Solver):
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         product, space = _Product(problem, device), self.space(problem, device)
         fitting = device.block_bytes / (product.patch_words * product.arithmetic.word_bytes)
+        prefetch = (
+            0 if register_tile.feeds_itself(device, product.patch_words) else cores.wants_prefetch(problem, device)
+        )
         configs = [
-            Config(tile, block_m=block_m, block_n=block_n, prefetch=cores.wants_prefetch(problem, device))
+            Config(tile, block_m=block_m, block_n=block_n, prefetch=prefetch)
             for tile in register_tile.likely_tiles(product.tiles, product.window.pixels)
             for block_m in space.choices["block_m"]
             for block_n in [size for size in space.choices["block_n"] if size <= min(max(fitting, 16), 256)][-3:]

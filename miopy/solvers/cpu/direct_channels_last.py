@@ -22,6 +22,7 @@ from miopy.solvers.cpu.register_tile import Arithmetic, panel_of
 from miopy.solvers.space import Config, Space, at_most, covering
 
 _ZEROS = "zeros"
+_FIRST_CACHE_BYTES = 32768
 
 
 class DirectChannelsLast(Solver):
@@ -54,16 +55,13 @@ class DirectChannelsLast(Solver):
 
     def default_config(self, problem: ConvProblem, device: Device) -> Config:
         products, space = _products(problem, device), self.space(problem, device)
-        fitting = device.block_bytes / (products[0].patch_words * products[0].arithmetic.word_bytes)
-        # Each block of filters stages its patches anew, which costs more than weights from the last cache.
-        block_n = [at_most(space.choices["block_n"], most) for most in (fitting, max(fitting, 256))]
-        fixed = Config(prefetch=cores.wants_prefetch(problem, device))
+        blockings = [products[0].likely_blockings(space, staged) for staged in (0, 1)]
         configs = [
-            Config(tile, block_m=block_m, block_n=block_n[staged], staged=staged, along_depth=along_depth, **fixed)
+            Config(tile, **blocking, staged=staged, along_depth=along_depth)
             for along_depth, product in enumerate(products)
             for tile in register_tile.likely_tiles(product.tiles, product.columns)
-            for block_m in space.choices["block_m"]
             for staged in product.stagings(tile.tile_m)
+            for blocking in blockings[staged]
         ]
         best = min(configs, key=lambda config: products[config.along_depth].seconds(config), default=None)
         return best or next(iter(space))
@@ -137,6 +135,21 @@ class _Product(cores.Work):
         fits = tile_m * self.patch_words * self.arithmetic.word_bytes <= MOST_PRIVATE_BYTES
         return [0] * in_place + [1] * (fits and not self.along_depth)
 
+    def streams_weights(self, staged: int) -> bool:
+        """Whether a few rows should stay in the second cache while the panels pass, and not the other way round."""
+        return not staged and register_tile.feeds_itself(self.device, self.patch_words)
+
+    def likely_blockings(self, space: Space, staged: int) -> list[Config]:
+        device, heights, widths = self.device, space.choices["block_m"], space.choices["block_n"]
+        filter_bytes = self.patch_words * self.arithmetic.word_bytes
+        if self.streams_weights(staged):
+            block_n = at_most(widths, max(_FIRST_CACHE_BYTES / filter_bytes, 64))
+            return [Config(block_m=at_most(heights, 96), block_n=block_n, prefetch=0)]
+        # Each block of filters stages its patches anew, which costs more than weights from the last cache.
+        block_n = at_most(widths, max(device.block_bytes / filter_bytes, 256 * staged))
+        prefetch = cores.wants_prefetch(self.problem, device)
+        return [Config(block_m=block_m, block_n=block_n, prefetch=prefetch) for block_m in heights]
+
     def packing(self, config: Config) -> Plan:
         problem, window, arithmetic, panel = self.problem, self.window, self.arithmetic, self.panel(config)
         if arithmetic.word_elements > 1:
@@ -205,7 +218,8 @@ class _Product(cores.Work):
             per_tile += panels * ((runs - 1) * 6 + at_border * window.mean_taps * (10 + 3 * config.tile_m))
         per_tile += ceil_div(window.filters, block_n) * config.tile_m * per_pixel
         # Each item waits for its weights once, unless they all stay in the cache.
-        waiting = (block_n < window.filters) * items * words * block_n * self.arithmetic.word_bytes / 40
+        waits = block_n < window.filters and not self.streams_weights(config.staged)
+        waiting = waits * items * words * block_n * self.arithmetic.word_bytes / 40
         cycles = window.groups * window.phases * ceil_div(window.pixels, config.tile_m) * per_tile + waiting
         return cpu_seconds(self.device, cycles, items, self.traffic)
 

@@ -91,6 +91,11 @@ def likely_tiles(space: Space, gemm_n: int) -> list[Config]:
     return tiles
 
 
+def feeds_itself(device: Device, words: int) -> bool:
+    """Whether the loop asks for its panel ahead, and is so long that asking for whole rows too only holds it up."""
+    return device.is_intel_cpu and words >= 64
+
+
 def panel_of(config: Config) -> int:
     return config.tile_vectors * config.width
 

@@ -53,6 +53,16 @@ def test_defaults_at_each_vector_width(name, channels_last, case, vector_width):
     check_solver(other, problem, solver)
 
 
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize(("maker", "asks_for_rows"), [("Intel(R) Xeon(R)", 0), ("AMD EPYC", 1)])
+def test_each_makers_way_to_feed_a_tile(maker, asks_for_rows, channels_last):
+    other = disguised(miopy.Handle(find_mode="fast"), name=maker, compute_units=1)
+    solver = registry.solvers()["DirectChannelsLast" if channels_last else "DirectChannelsFirst"]
+    problem = make_problem((2, 128, 61, 59), (200, 128, 1, 1), channels_last)
+    assert solver.default_config(problem, other.device).prefetch == asks_for_rows
+    check_solver(other, problem, solver)
+
+
 @pytest.mark.parametrize(
     ("instruction", "types"),
     [
