@@ -70,6 +70,7 @@ def goes_on(backend: ArrayBackend, interim: Interim) -> bool:
     if job is not None:
         scheduler = backend.engine.deferral.scheduler
         scheduler.last_use = time.monotonic()
+        scheduler.lost += interim.loss
         if scheduler.turns.is_wanted:
             backend.stream.finish()
             scheduler.give_turn()

@@ -68,6 +68,7 @@ def eventually(condition):
 
 def start_unasked(monkeypatch):
     monkeypatch.setattr(scheduler, "_HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_WORTHWHILE_SECONDS", 0)
 
 
 PROVISIONAL, OWN = (None, False), ("DirectGeneral", True)
@@ -163,6 +164,21 @@ def test_a_killed_worker_costs_nothing_and_a_busy_caller_is_not_timed(handles, m
     monkeypatch.setattr(turns.Activity, "idle_seconds", lambda _: 1e9)
     eventually(lambda: job.stage is Stage.DONE)
     assert (races, len(rankings(handle))) == ([0, 0], 1)
+
+
+def test_a_busy_cpu_gets_a_worker_only_once_its_calls_have_lost_enough(handles, monkeypatch):
+    monkeypatch.setattr(scheduler, "_HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(turns.Activity, "idle_seconds", lambda _: 0)
+    monkeypatch.setattr("miopy.dispatch.deferral._HOST_SECONDS", scheduler._WORTHWHILE_SECONDS)
+    handle = handles(find_mode="fast")
+    if not handle.device.is_cpu:
+        pytest.skip("a GPU's workers cost the caller nothing")
+    assert convolve(handle) == PROVISIONAL
+    time.sleep(0.5)
+    assert not scheduler_of(handle)._crew.slots
+    convolve(handle)
+    eventually(lambda: not scheduler_of(handle).pending)
+    assert convolve(handle) == OWN
 
 
 def test_on_a_gpu_a_busy_caller_pauses_for_the_race(handles, monkeypatch):

@@ -28,6 +28,9 @@ _LINGER_SECONDS, _HUNG_SECONDS = 2.0, 300.0
 # How long the caller must have been idle for a race. On a CPU it doubles whenever the caller comes back too soon.
 _IDLE_SECONDS = 1.0
 _MOST_FAILURES = 3
+# On a CPU a worker takes seconds from a busy caller. So the first waits until calls have lost, by their estimates,
+# this share of the time or these seconds.
+_WORTHWHILE_SHARE, _WORTHWHILE_SECONDS = 0.02, 1.0
 
 _log = logging.getLogger("miopy")
 
@@ -40,6 +43,8 @@ class Scheduler:
         self.most_workers = 0 if mode == "frozen" else crew.most_workers(finder.device.is_cpu)
         # Callers write these two: when they last met a new problem, and last ran a call whose job is not done.
         self.last_news = self.last_use = 0.0
+        # And the seconds that such calls have lost since there was last nothing to do.
+        self.lost = 0.0
         self.turns = turns.Turns()
         self._pending: list[Job] = []
         self._replies: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
@@ -59,7 +64,7 @@ class Scheduler:
             last = len(self._pending)
             self._pending.insert(random.Random().randint(0, last) if crew.local_ranks() > 1 else last, job)
             if self._thread is None:
-                self._first_submitted = time.monotonic()
+                self._first_submitted, self.lost = time.monotonic(), 0.0
                 self._thread = threading.Thread(target=self._run, name="miopy scheduler", daemon=True)
                 self._thread.start()
         return job
@@ -141,11 +146,17 @@ class Scheduler:
             self._give_up("the device has too little free memory")
             return
         left = [job for job in sorted(ready, key=lambda job: job.stage.value) if not self._assign(job)]
-        is_due = now > min(self.last_news + _HEAD_START_SECONDS, self._first_submitted + _LONGEST_HEAD_START_SECONDS)
-        most = self.most_workers if is_quiet or not is_cpu else -(-self.most_workers // 2)
-        if len(left) > len(team.doing("open")) and (is_due or self._waiters) and team.may_grow(most):
+        competes = is_cpu and not is_quiet
+        most = -(-self.most_workers // 2) if competes else self.most_workers
+        if len(left) > len(team.doing("open")) and self._is_time_to_start(competes) and team.may_grow(most):
             team.start()
             self._wake()
+
+    def _is_time_to_start(self, competes: bool) -> bool:
+        now = time.monotonic()
+        is_due = now > min(self.last_news + _HEAD_START_SECONDS, self._first_submitted + _LONGEST_HEAD_START_SECONDS)
+        price = min(_WORTHWHILE_SHARE * (now - self._first_submitted), _WORTHWHILE_SECONDS)
+        return self._waiters > 0 or (is_due and (not competes or self.lost >= price or bool(self._crew.slots)))
 
     def _assign(self, job: Job) -> bool:
         builds, free = job.stage is Stage.UNBUILT, self._crew.doing(None)
