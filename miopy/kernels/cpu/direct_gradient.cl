@@ -58,6 +58,9 @@ INLINE void multiply_tile(acc_v *totals, global const dy_t *dy, const acc_t *pan
     acc_v accumulators[TILE_M][TILE_VECTORS];
     UNROLL for (int m = 0; m < TILE_M; m++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) accumulators[m][v] = 0;
     NO_UNROLL for (; count >= 4; count -= 4) {
+{% if device.is_intel_cpu %}
+        UNROLL for (int k = 8; k < 12; k++) __builtin_prefetch(dy + k * FILTERS + TILE_M - 1, 0, 3);
+{% endif %}
         UNROLL for (int k = 0; k < 4; k++) add_pixel(accumulators, dy + k * FILTERS, panel + k * PITCH);
         dy += 4 * FILTERS, panel += 4 * PITCH;
     }
