@@ -1,6 +1,7 @@
 """PyTorch's CPU tensors, as NumPy arrays on the same memory. Imported only once a tensor is seen."""
 
 import contextlib
+import math
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from miopy import dtypes
 from miopy.dispatch.arrays import openmp
 from miopy.dispatch.arrays.backend import Array, ArrayBackend, Arrays, kind_error
-from miopy.dispatch.arrays.host import HostBackend
+from miopy.dispatch.arrays.host import HostBackend, allocate
 from miopy.dispatch.prepared import PreparedCall
 from miopy.errors import BadParameterError
 
@@ -51,6 +52,13 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype in _FOREIGN_TYPES:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_FOREIGN_TYPES[array.dtype])
     return torch.from_numpy(array)
+
+
+def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A dense tensor on the pool's memory, whose pages are mapped already."""
+    size, count = dtype.itemsize, math.prod(shape)
+    memory = allocate((count,), _NUMPY_TYPES[dtype], count * size)
+    return as_tensor(np.ndarray(shape, memory.dtype, memory, strides=[size * step for step in strides]))
 
 
 class TorchCpuBackend(ArrayBackend):

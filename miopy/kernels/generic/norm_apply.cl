@@ -10,6 +10,8 @@ KERNEL void norm_apply(global const x_t *x, global const float *terms, global co
     terms += share.term;
     const values_t mean = term(terms + MEANS), scale = term(terms + SCALES), shift = term(terms + SHIFTS);
     FOR_EACH_BATCH(i, share) {
+        ASK_AHEAD(x, share, i), ASK_AHEAD(y, share, i);
+        if (HAS_RESIDUAL) ASK_AHEAD(residual, share, i);
         values_t values[AT_ONCE], added[AT_ONCE];
         IN_BATCH(j) {
             values[j] = load_x(x + place_of(share, i + j));

@@ -12,6 +12,7 @@ KERNEL void norm_gradient(global const x_t *x, global const float *terms, global
     const values_t mean = term(terms + MEANS), scale = term(terms + SCALES), shift = term(terms + SHIFTS);
     const values_t offset = term(corrections), slope = term(corrections + TERMS);
     FOR_EACH_BATCH(i, share) {
+        ASK_AHEAD(x, share, i), ASK_AHEAD(dy, share, i), ASK_AHEAD(dx, share, i);
         values_t values[AT_ONCE], gradients[AT_ONCE];
         IN_BATCH(j) values[j] = load_x(x + place_of(share, i + j)), gradients[j] = load_y(dy + place_of(share, i + j));
         IN_BATCH(j) {

@@ -12,6 +12,7 @@ KERNEL void norm_moments(global const x_t *x, global float *moments, Sizes sizes
     const values_t pivot = load_x_if(x + share.first, share.count > 0);
     values_t sum = 0, squares = 0;
     FOR_EACH_BATCH(i, share) {
+        ASK_AHEAD(x, share, i);
         values_t values[AT_ONCE];
         IN_BATCH(j) values[j] = load_x(x + place_of(share, i + j));
         IN_BATCH(j) {

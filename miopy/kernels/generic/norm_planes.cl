@@ -38,6 +38,13 @@ INLINE Share share_of(Sizes sizes) {
 // Past its end it gives the first again, so that loads need no condition and many are under way at once.
 INLINE index_t place_of(Share share, int i) { return share.first + (i < share.count ? i * share.step : 0); }
 
+{% if device.is_cpu and channels_last %}
+// A core's own prefetcher does not follow a column, so each step asks for the same place in the next split.
+#define ASK_AHEAD(tensor, share, i) PREFETCH(tensor + place_of(share, i) + SPLIT_STEP * CHANNELS)
+{% else %}
+#define ASK_AHEAD(tensor, share, i) (void)0
+{% endif %}
+
 #define FOR_EACH_BATCH(i, share) NO_UNROLL for (int i = 0; i < share.count; i += AT_ONCE)
 #define IN_BATCH(j) UNROLL for (int j = 0; j < AT_ONCE; j++)
 

@@ -25,6 +25,7 @@ KERNEL void norm_sums(global const x_t *x, global const float *terms, global con
     const values_t mean = term(terms + MEANS), scale = term(terms + SCALES), shift = term(terms + SHIFTS);
     values_t plain = 0, weighted = 0, gaps = 0;
     FOR_EACH_BATCH(i, share) {
+        ASK_AHEAD(x, share, i), ASK_AHEAD(dy, share, i);
         values_t values[AT_ONCE], gradients[AT_ONCE], more[AT_ONCE], others[AT_ONCE];
         IN_BATCH(j) {
             const index_t at = place_of(share, i + j);

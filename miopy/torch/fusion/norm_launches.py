@@ -10,7 +10,7 @@ from torch import Tensor
 
 from miopy.dispatch.arrays import openmp
 from miopy.dispatch.arrays.backend import ArrayBackend
-from miopy.dispatch.arrays.torch_cpu import as_numpy, refuse_if_freed
+from miopy.dispatch.arrays.torch_cpu import as_numpy, empty_strided, refuse_if_freed
 from miopy.plan import Plan
 from miopy.runtime import environment
 from miopy.runtime.executable import Executable
@@ -96,9 +96,7 @@ def _through_opencl(
 
     def run(*tensors: Tensor) -> list[Tensor]:
         environment.refuse_if_forked()
-        made = [
-            torch.empty_strided(shape, steps, dtype=dtype, device="cpu") for shape, steps, dtype in results.values()
-        ]
+        made = [empty_strided(*form) for form in results.values()]
         memory = {name: _bytes_of(each) for name, each in zip((*results, *names), (*made, *tensors), strict=True)}
         buffers = {name: place(each) for name, each in memory.items()}
         with openmp.workers_asleep() if is_cpu else contextlib.nullcontext():
