@@ -12,6 +12,7 @@ from miopy.solvers import extending
 from miopy.solvers.base import Solver
 from miopy.solvers.cpu.depthwise_gradient import DepthwiseGradient
 from miopy.solvers.cpu.depthwise_planes import DepthwisePlanes
+from miopy.solvers.cpu.depthwise_planes_gradient import DepthwisePlanesGradient
 from miopy.solvers.cpu.depthwise_rows import DepthwiseRows
 from miopy.solvers.cpu.direct_channels_first import DirectChannelsFirst
 from miopy.solvers.cpu.direct_channels_last import DirectChannelsLast
@@ -59,6 +60,7 @@ _BUILT_IN: tuple[Solver, ...] = (
     DepthwiseRows(),
     DepthwisePlanes(),
     DepthwiseGradient(),
+    DepthwisePlanesGradient(),
     ImageFilter(),
     ImplicitGemm(),
     Winograd(),

@@ -6,46 +6,18 @@
 //
 // Needs one stride phase, at most two axes, and BLOCK_W a multiple of ITEM_W.
 {% from "cpu/partial_vectors.cl" import finishers, readers with context %}
-{% from "cpu/transposing.cl" import element_finisher, element_reader with context %}
+{% from "cpu/plane_rows.cl" import row_copier with context %}
+{% from "cpu/transposing.cl" import element_finisher with context %}
 {% from "cpu/depthwise_slide.cl" import slide with context %}
 {% include "cpu/cores.cl" %}
 {% include "cpu/depthwise_slide.cl" %}
-{{ readers("read", source_dtype, epilogue.accumulator, WIDTH) }}
+{{ row_copier("copy_row", source_dtype, "SOURCE", CHANNELS_LAST) }}
 {{ readers("read_w", epilogue.accumulator, epilogue.accumulator, WIDTH) }}
 {{ finishers("finish_vector", epilogue, WIDTH, true) if CHANNELS_LAST else element_finisher(epilogue, WIDTH) }}
-{{ "" if CHANNELS_LAST else element_reader("read_elements", source_dtype, epilogue.accumulator, WIDTH) }}
 
 // Rows have room for a last group of four, and an odd length that spreads them over the cache's sets.
 #define PITCH (((BLOCK_W - 1) * WINDOW_STEP + (MOST_TAPS_W - 1) * WINDOW_TAP_STEP + 4) | 1)
 #define ACCUMULATORS_PITCH ((BLOCK_W + 3) | 1)
-
-OUT_OF_LINE void copy_each(acc_v *to, global const source_t *row, Sizes sizes, index_t left, int begin, int end,
-                           index_t channels) {
-    NO_UNROLL for (int i = begin; i < end; i++)
-        to[i] = read_some(row + wrap(left + i, SOURCE_W) * SOURCE_STRIDE_W, SOURCE_STRIDE_C, channels);
-}
-
-INLINE void copy_row(acc_v *to, global const source_t *source, Sizes sizes, index_t row, index_t left, int span,
-                     index_t channels) {
-    const int begin = clamp(-left, (index_t)0, (index_t)span),
-              end = clamp(SOURCE_W - left, (index_t)begin, (index_t)span);
-{% if CHANNELS_LAST %}
-    if (channels >= WIDTH)
-        for (int i = begin; i < end; i++) to[i] = read(source + row + (left + i) * SOURCE_STRIDE_W);
-{% else %}
-    if (channels >= WIDTH && row + (WIDTH - 1) * SOURCE_STRIDE_C + SOURCE_W + 3 <= SOURCE_ELEMENTS)
-        NO_UNROLL for (int i = begin; i < end; i += 4) read_elements(to + i, source + row + left + i, SOURCE_STRIDE_C);
-{% endif %}
-    else
-        copy_each(to, source + row, sizes, left, begin, end, channels);
-{% if padding_mode == "zeros" %}
-    NO_UNROLL for (int i = 0; i < begin; i++) to[i] = 0;
-    NO_UNROLL for (int i = end; i < span; i++) to[i] = 0;
-{% else %}
-    copy_each(to, source + row, sizes, left, 0, begin, channels);
-    copy_each(to, source + row, sizes, left, end, span, channels);
-{% endif %}
-}
 
 INLINE void add_row(acc_v accumulators[ITEM_W], const acc_v *elements, const acc_v *weights, Taps wide) {
 {% if TAP_BLOCK == MOST_TAPS_W %}

@@ -1,5 +1,6 @@
 """A convolution straight from its definition, whole or at its border (kernels/common/direct_general.cl)."""
 
+from miopy import layouts
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
@@ -26,6 +27,8 @@ def direct_plan(problem: ConvProblem, device: Device, border_only: bool) -> Plan
     share = min(sum((axis.before + abs(axis.after)) / axis.size for axis in geometry.axes), 1) if border_only else 1
     # Few long sums leave most of a GPU idle.
     busy = min(elements / (device.compute_units * (1 if device.is_cpu else 1024)), 1) if elements else 1
+    # A CPU's scalar sum over the pixels takes a line of the cache for each element, unless they are neighbours.
+    is_strided = device.is_cpu and problem.result in ("w", "b") and layouts.is_channels_last(problem.layout)
     launch = item_launch(
         "direct_general",
         (*problem.operands, *epilogue.buffers),
@@ -40,6 +43,8 @@ def direct_plan(problem: ConvProblem, device: Device, border_only: bool) -> Plan
             "epilogue": epilogue,
         },
         wide=geometry.wide,
-        seconds=compute_seconds(device, share * (problem.flops + 20 * elements), 0.02 * busy),
+        seconds=compute_seconds(
+            device, share * (problem.flops + 20 * elements), (0.002 if is_strided else 0.02) * busy
+        ),
     )
     return Plan((launch,))

@@ -26,6 +26,7 @@ TYPICAL = [
     ("DepthwiseRows", True, ((1, 32, 5, 9), (32, 8, 3, 3), {"padding": 1, "groups": 4})),
     ("DepthwisePlanes", False, DEPTHWISE),
     ("DepthwiseGradient", True, (*DEPTHWISE[:2], DEPTHWISE[2] | {"direction": "backward_weights"})),
+    ("DepthwisePlanesGradient", False, (*DEPTHWISE[:2], DEPTHWISE[2] | {"direction": "backward_weights"})),
     ("ImageFilter", False, ((1, 1, 30, 150), (1, 1, 5, 5), {"padding": 2})),
     ("ImageFilter", True, (*COLOUR[:2], COLOUR[2] | {"dtype": "uint8", "w_dtype": "float32"})),
     ("DirectGradient", True, (*DENSE[:2], {"padding": 1, "direction": "backward_weights"})),
@@ -155,6 +156,28 @@ def test_a_result_keeps_its_memory_while_any_view_of_it_lives(handle):
 def test_a_huge_depthwise_stride(handle, direction):
     problem = make_problem((1, 8, 2, 3000), (8, 1, 2, 3), True, stride=(1, 500), groups=8, direction=direction)
     check_solver(handle, problem, registry.solvers()["DepthwiseGradient" if problem.result == "w" else "DepthwiseRows"])
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "taps", "settings"),
+    [
+        ((3, 21, 19, 37), (3, 3), {"padding": 1}),
+        ((2, 9, 40, 35), (5, 2), {"stride": (2, 3), "dilation": (2, 1), "padding": 4, "padding_mode": "reflect"}),
+        ((2, 3, 700), (7,), {"padding": 9, "dtype": "bfloat16"}),
+    ],
+)
+def test_depthwise_gradients_over_partial_blocks_and_vectors(handle, x_shape, taps, settings):
+    channels, solver = x_shape[1], registry.solvers()["DepthwisePlanesGradient"]
+    problem = make_problem(x_shape, (channels, 1, *taps), groups=channels, direction="backward_weights", **settings)
+    blocks = {"block_h": 8 if len(taps) == 2 else 1, "block_w": 16, "splits": 4}
+    check_solver(handle, problem, solver, Config(solver.default_config(problem, handle.device), **blocks))
+
+
+@pytest.mark.parametrize(("channels_last", "taps"), [(False, 3), (False, 7), (True, 1)])
+def test_depthwise_gradients_are_not_left_to_a_generic_kernel(handle, channels_last, taps):
+    settings = {"groups": 96, "padding": taps // 2, "direction": "backward_weights"}
+    problem = make_problem((4, 96, 112, 112), (96, 1, taps, taps), channels_last, **settings)
+    assert handle._engine.finder.first_choice(problem, handle.workspace_limit).solver.name in solver_names("cpu")
 
 
 def test_the_faster_cpu_runtime_comes_first():
