@@ -31,7 +31,8 @@ OUT_OF_LINE void compute_item(global const dy_t *restrict dy, global const sourc
     // The last vector moves back, so as to end with the channels.
     const index_t own = peel(&split, CEIL_DIV(GROUPS, WIDTH)) * WIDTH;
     const index_t channel = max(min(own, (index_t)GROUPS - WIDTH), (index_t)0), channels = GROUPS - channel;
-    const index_t across = CEIL_DIV(COUNT_W, BLOCK_W), down = CEIL_DIV(COUNT_H, BLOCK_H), blocks = BATCH * down * across;
+    const index_t across = CEIL_DIV(COUNT_W, BLOCK_W), down = CEIL_DIV(COUNT_H, BLOCK_H);
+    const index_t blocks = BATCH * down * across;
     acc_v totals[MOST_TAPS_H][MOST_TAPS_W], elements[SPAN_H][PITCH], gradients[BLOCK_W + 3];
     NO_UNROLL for (int tap_h = 0; tap_h < MOST_TAPS_H; tap_h++)
         UNROLL for (int tap = 0; tap < MOST_TAPS_W; tap++) totals[tap_h][tap] = 0;
