@@ -32,7 +32,7 @@ def choices(view: GemmView, least_k: int = _LEAST_K) -> list[int]:
 
 
 def seconds(device: Device, elements: int, splits: int) -> float:
-    return memory_seconds(device, 4 * elements * (splits + 1))
+    return memory_seconds(device, 4 * elements * (splits + 1)) if splits > 1 else 0
 
 
 def epilogue_for(problem: ConvProblem, splits: int) -> Epilogue:

@@ -57,8 +57,7 @@ class DepthwiseGradient(Solver):
         items = [item for item in space.choices["item_w"] if item <= 5 or not cores.wants_prefetch(problem, device)]
         likely = space.extended({"channel_block": space.choices["channel_block"][-1:], "item_w": items})
         summing = {
-            splits: (splits > 1) * split_k.seconds(device, problem.elements_of("w"), splits)
-            for splits in space.choices["splits"]
+            splits: split_k.seconds(device, problem.elements_of("w"), splits) for splits in space.choices["splits"]
         }
         return min(likely, key=lambda config: _seconds(work, config) + summing[config.splits])
 

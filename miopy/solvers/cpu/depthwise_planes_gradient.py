@@ -52,8 +52,7 @@ class DepthwisePlanesGradient(Solver):
         window, traffic = sliding_window_of(problem), traffic_seconds(problem, device)
         space = self.space(problem, device)
         summing = {
-            splits: (splits > 1) * split_k.seconds(device, problem.elements_of("w"), splits)
-            for splits in space.choices["splits"]
+            splits: split_k.seconds(device, problem.elements_of("w"), splits) for splits in space.choices["splits"]
         }
         return min(space, key=lambda config: _seconds(window, device, config, traffic) + summing[config.splits])
 

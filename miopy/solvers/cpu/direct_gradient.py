@@ -71,7 +71,7 @@ class DirectGradient(Solver):
         )
 
         def seconds(config: Config) -> float:
-            summing = (config.splits > 1) * split_k.seconds(device, problem.elements_of("w"), config.splits)
+            summing = split_k.seconds(device, problem.elements_of("w"), config.splits)
             return _seconds(work, window, config) + summing
 
         return min(likely, key=seconds)

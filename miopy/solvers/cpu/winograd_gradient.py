@@ -99,9 +99,7 @@ class _Gradient(cores.Work):
 
     def seconds(self, config: Config) -> float:
         elements = self.window.result_channels * self.window.patch
-        return self.product_seconds(config) + (config.splits > 1) * split_k.seconds(
-            self.device, elements, config.splits
-        )
+        return self.product_seconds(config) + split_k.seconds(self.device, elements, config.splits)
 
     def product_seconds(self, config: Config) -> float:
         window, points, width = self.window, points_of(config), config.width

@@ -30,7 +30,7 @@ def default_config(view: GemmView, device: Device, packed_once: bool, most_split
     legal = space(view, device)
 
     def seconds(config: Config) -> float:
-        summing = split_k.seconds(device, view.result_elements, config.splits) if config.splits > 1 else 0
+        summing = split_k.seconds(device, view.result_elements, config.splits)
         return float(loop.seconds(view, device, config)) + summing
 
     # Splitting can pay only while blocks are too few to keep every compute unit busy.

@@ -22,7 +22,7 @@ def split_choices(problem: ConvProblem, most: int) -> list[int]:
 
 
 def adding_seconds(problem: ConvProblem, device: Device, splits: int) -> float:
-    return split_k.seconds(device, problem.elements_of("w"), splits) if splits > 1 else 0
+    return split_k.seconds(device, problem.elements_of("w"), splits)
 
 
 def resident_groups(device: Device, group_size: int, registers: float) -> int:

@@ -220,5 +220,5 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
 
 def total_seconds(product: Product, config: Config) -> float:
     packing = () if product.problem.packed_weights else product.variant(config).packing.packing
-    summing = split_k.seconds(product.device, product.view.result_elements, config.splits) if config.splits > 1 else 0
+    summing = split_k.seconds(product.device, product.view.result_elements, config.splits)
     return seconds(work_of(product, config), product.device) + summing + sum(launch.seconds for launch in packing)

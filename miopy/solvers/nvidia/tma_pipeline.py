@@ -219,7 +219,7 @@ class Pipeline:
             self.source.window.pixels * self.source.window.phases * self.source.columns,
             self.config.splits,
         )
-        summing = split_k.seconds(self.device, elements, splits) if splits > 1 else 0
+        summing = split_k.seconds(self.device, elements, splits)
         around = self.source.plan.seconds + sum(launch.seconds for launch in packing) + summing
         return self.kernel_seconds(rings) + around + tma_extras.shared_seconds(self)
 

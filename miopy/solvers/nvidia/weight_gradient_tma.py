@@ -96,7 +96,7 @@ class WeightGradientTma(Solver):
             filling = (min(laps * device.compute_units * config.resident // whole.tiles, copies) for laps in (1, 2))
             for count in {max(each for each in splits if each <= max(most, 1)) for most in filling}:
                 if split := _tiling(problem, device, Config(config, splits=count)):
-                    summing = split_k.seconds(device, operands.elements, count) if count > 1 else 0
+                    summing = split_k.seconds(device, operands.elements, count)
                     found.append((tma_cost.seconds(split.work(), device) + summing, split.config))
         return found
 
