@@ -17,11 +17,10 @@ from miopy.torch.anticipation import anticipate
 from miopy.torch.cache import ACTIVATED, FROZEN, clear_cache
 from miopy.torch.callers import Callers
 from miopy.torch.fusion import blocks, call_sites
+from miopy.torch.layers import MADE_FROM, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# On a class that is made here: the arguments of `_class_for`, the first of which is the class that it stands for.
-_MADE_FROM = "_miopy_made_from"
 _PLAIN = (None, False, ())
 _promises = itertools.count(1)
 
@@ -64,7 +63,7 @@ def revert(model: Model) -> Model:
         _retarget(module, routing.ORIGINALS)
         if isinstance(module, layers.Converted):
             clear_cache(module)
-            _change_class(module, _stock_class)
+            _change_class(module, stock_class)
         routing.release(module)
     return model
 
@@ -104,7 +103,7 @@ def _fuse(modules: list[nn.Module]) -> None:
         for module, mode in modes:
             module.training = mode
     for module in fusing:
-        _change_class(module, lambda own: _class_for(_stock_class(own), True, vars(own).get(_MADE_FROM, _PLAIN)[2]))
+        _change_class(module, lambda own: _class_for(stock_class(own), True, vars(own).get(MADE_FROM, _PLAIN)[2]))
     for module in modules:
         for name in call_sites.activated_children(module):
             if isinstance(child := module._modules.get(name), layers.Forward):
@@ -128,12 +127,6 @@ def _change_class(module: nn.Module, change: Callable[[Any], type[nn.Module]]) -
         module.__class__ = change(own)
 
 
-def _stock_class(converted: type[nn.Module]) -> Any:
-    """Any other class is one that a tool has since derived from ours, and stays."""
-    members = vars(converted)
-    return members.get(_MADE_FROM, _PLAIN)[0] or members.get("_miopy_stock") or converted
-
-
 @functools.cache
 def _class_for(original: Any, fuses: bool, routed: tuple[str, ...]) -> type[nn.Module]:
     """A subclass of a layer keeps its own methods. miopy's come next, ahead of PyTorch's."""
@@ -149,13 +142,16 @@ def _class_for(original: Any, fuses: bool, routed: tuple[str, ...]) -> type[nn.M
     def reduce(self: Any, protocol: int) -> Any:
         return restore, (original, fuses, routed), self.__getstate__()
 
-    metaclasses = tuple(dict.fromkeys(type(base) for base in (original, ours) if type(base) is not type)) or (type,)
-    metaclass: Any = metaclasses[0] if len(metaclasses) == 1 else type("Metaclass", metaclasses, {})
-    if original is nn.GroupNorm:
-        metaclass, members["_miopy_stock"] = layers.EqualToStock, original
-    members |= {"__reduce_ex__": reduce, "__module__": __name__, _MADE_FROM: (original, fuses, routed)}
-    made: type[nn.Module] = metaclass(original.__name__, (original, ours), members)
+    # Libraries store these names with a model, and import its class by them when they load it.
+    members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__reduce_ex__": reduce, MADE_FROM: (original, fuses, routed)}
+    made: type[nn.Module] = _equal_to_stock(type(original))(original.__name__, (original, ours), members)
     return made
+
+
+@functools.cache
+def _equal_to_stock(metaclass: type) -> Any:
+    return layers.EqualToStock if metaclass is type else type("Metaclass", (metaclass, layers.EqualToStock), {})
 
 
 def _routed(original: type[nn.Module], name: str) -> Callable[..., Any]:
@@ -180,7 +176,7 @@ def _fusing(original: type[nn.Module], routed: Callable[..., Any] | None) -> Cal
 
 
 def restore(original: Any, fuses: bool | None = None, routed: tuple[str, ...] = ()) -> nn.Module:
-    """A blank module of the converted class. Pickles name this function, since that class has no name to import."""
+    """A blank module of the converted class. Pickles name this function, since that class's name is another's."""
     if fuses is None:
         fuses = not issubclass(original, tuple(layers.REPLACEMENTS))
     converted = _class_for(original, fuses, tuple(name for name in routed if hasattr(original, name)))
@@ -189,7 +185,7 @@ def restore(original: Any, fuses: bool | None = None, routed: tuple[str, ...] = 
 
 def _can_be_block(module: nn.Module) -> bool:
     """A layer can, if it has a `forward` of its own, which may pad."""
-    kind = _stock_class(type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module))
+    kind = stock_class(type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module))
     if issubclass(kind, layers.Converted) or not _can_derive(module):
         return False
     return not isinstance(module, layers.Layer) or not compat.is_pytorchs_own(kind.forward)
@@ -197,7 +193,7 @@ def _can_be_block(module: nn.Module) -> bool:
 
 def _can_derive(module: nn.Module) -> bool:
     """Its class takes no interest in how it is copied, nor in its subclasses, unless to decorate their `forward`."""
-    classes = type(module).__mro__[parametrize.is_parametrized(module) : -1]
+    classes = map(stock_class, type(module).__mro__[parametrize.is_parametrized(module) : -1])
     for members in (vars(owner) for owner in classes if not owner.__module__.startswith("miopy.")):
         if not members.keys().isdisjoint(("__reduce__", "__reduce_ex__", "__deepcopy__")):
             return False

@@ -28,6 +28,8 @@ from miopy.torch.geometry import is_channels_last
 Method = TypeVar("Method", bound=Callable[..., Any])
 Function = Callable[[Tensor], Tensor]
 
+# On a class that `convert` has made: what it was made from, first of all the class that it stands for.
+MADE_FROM = "_miopy_made_from"
 _MOST_STEPS = 8
 _FORWARD = torch.ops.miopy.forward.default
 
@@ -64,17 +66,23 @@ def _devices_and_types(module: nn.Module) -> list[tuple[torch.device, torch.dtyp
     return [(parameter.device, parameter.dtype) for parameter in module.parameters()]
 
 
+def stock_class(converted: type) -> Any:
+    """Any other class, such as one that a tool has since derived from ours, stands for itself."""
+    members = vars(converted)
+    return members[MADE_FROM][0] if MADE_FROM in members else members.get("_miopy_stock", converted)
+
+
 class EqualToStock(type):
-    """Each of the six classes equals the one that it replaces, since tools such as torch.ao look layers up by class."""
+    """A converted class equals the one that it replaces, since tools such as torch.ao look modules up by class."""
 
     def __eq__(cls, other: object) -> bool:
-        return cls is other or vars(cls).get("_miopy_stock", cls) is other
+        return cls is other or (isinstance(other, type) and stock_class(cls) is stock_class(other))
 
     def __ne__(cls, other: object) -> bool:
         return not cls == other
 
     def __hash__(cls) -> int:
-        return type.__hash__(vars(cls).get("_miopy_stock", cls))
+        return type.__hash__(stock_class(cls))
 
 
 class Layer(Converted, nn.modules.conv._ConvNd, metaclass=EqualToStock):

@@ -103,3 +103,13 @@ def test_a_video_autoencoders_block():
     expected = ["unit norm swish", "convolution padding", "unit norm swish", "convolution padding residual"]
     assert checked(model, x) == expected
     assert checked(model.conv1, x, cache_x=torch.randn(1, 4, 1, 4, 4)) == ["convolution padding"]
+
+
+def test_a_saved_pipeline_loads_as_the_stock_one(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    ours, theirs = pair(diffusers.UNet2DModel(block_out_channels=[8], norm_num_groups=2, **blocks))
+    diffusers.DDPMPipeline(ours, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path).unet
+    assert type(ours) is not type(loaded) is type(theirs)
+    assert_close(loaded.state_dict(), theirs.state_dict())

@@ -2,6 +2,7 @@
 
 import abc
 import importlib.util
+import inspect
 
 import pytest
 
@@ -103,6 +104,20 @@ def test_fuse_modules():
 
 class Abstract(nn.Conv2d, metaclass=abc.ABCMeta):
     pass
+
+
+class AbstractBlock(Block, abc.ABC):
+    pass
+
+
+def test_converted_classes_pass_for_the_stock_ones():
+    ours, theirs = pair(nn.Sequential(Block(), AbstractBlock(), Abstract(4, 4, 3), nn.GroupNorm(2, 4), nn.SiLU()))
+    for name in ("", "0", "0.first", "1", "2", "3"):
+        converted, stock = (type(model.get_submodule(name)) for model in (ours, theirs))
+        assert converted is not stock
+        assert converted == stock == converted and converted in {stock} and converted != nn.Module
+        assert (str(converted), inspect.getfile(converted)) == (str(stock), inspect.getfile(stock))
+    assert type(ours[0]) != type(ours[1])  # noqa: E721
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
