@@ -77,7 +77,7 @@ class Callers:
                 else None
             )
             return type(method) in (types.FunctionType, staticmethod) and self._reaches(method, depth - 1)
-        if depth < 0 or _is_beyond_suspicion(value):
+        if depth < 0 or is_beyond_suspicion(value):
             return False
         if (value, depth) not in self._functions:
             self._functions[value, depth] = False
@@ -85,7 +85,7 @@ class Callers:
         return self._functions[value, depth]
 
     def _function_reaches(self, function: types.FunctionType, depth: int) -> bool:
-        codes = [*_nested(function.__code__)]
+        codes = [*nested_codes(function.__code__)]
         if any(map(_names_one, codes)):
             return True
         # A decorator keeps what it wraps in its closure.
@@ -104,18 +104,18 @@ class Callers:
         return any(self._reaches(each, depth) for each in held) or any(self._reaches(each, depth - 1) for each in used)
 
 
-def _is_beyond_suspicion(function: types.FunctionType) -> bool:
+def is_beyond_suspicion(function: types.FunctionType) -> bool:
     """PyTorch's decorators, such as no_grad, are read for what they wrap."""
     package = (function.__globals__.get("__name__") or "").partition(".")[0]
     is_library = package == "miopy" or package in sys.stdlib_module_names or compat.is_pytorchs_own(function)
     return is_library and not hasattr(function, "__wrapped__")
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
-            yield from _nested(each)
+            yield from nested_codes(each)
 
 
 def _names_one(code: types.CodeType) -> bool:

@@ -16,6 +16,7 @@ from miopy.torch import compat, layers, routing
 from miopy.torch.anticipation import anticipate
 from miopy.torch.cache import ACTIVATED, FROZEN, clear_cache
 from miopy.torch.callers import Callers
+from miopy.torch.class_checks import asked_by_identity
 from miopy.torch.fusion import blocks, call_sites
 from miopy.torch.layers import MADE_FROM, stock_class
 
@@ -37,9 +38,9 @@ def convert(model: Model, *, fuse: bool = True, freeze: bool = False) -> Model:
     """
     fuse, freeze = arguments.flag("fuse", fuse), arguments.flag("freeze", freeze)
     modules, promise = list(revert(model).modules()), (next(_promises),)
-    callers, convolving = Callers(), set()
+    callers, convolving, kept = Callers(), set(), asked_by_identity(modules)
     for module in modules:
-        if not _is_quantised(module) and not _is_scripted(module) and _convert_alone(module, callers):
+        if not _is_quantised(module) and not _is_scripted(module) and _convert_alone(module, callers, kept):
             convolving.add(id(module))
         if freeze:
             module.__dict__[FROZEN] = promise
@@ -48,7 +49,7 @@ def convert(model: Model, *, fuse: bool = True, freeze: bool = False) -> Model:
     anticipate(module for module in modules if isinstance(module, layers.Layer))
     if fuse:
         around = [module for module in modules if not convolving.isdisjoint(map(id, module.modules()))]
-        _fuse(around + [module for module in modules if around and blocks.is_lone_norm(module)])
+        _fuse(around + [module for module in modules if around and blocks.is_lone_norm(module)], kept)
     return model
 
 
@@ -68,15 +69,15 @@ def revert(model: Model) -> Model:
     return model
 
 
-def _convert_alone(module: nn.Module, callers: Callers) -> bool:
-    """Tells whether it runs a convolution itself."""
+def _convert_alone(module: nn.Module, callers: Callers, kept: set[str]) -> bool:
+    """Tells whether it runs a convolution itself. `kept` names the classes that must stay."""
     is_graph, is_layer = _retarget(module, routing.STAND_INS), isinstance(module, tuple(layers.REPLACEMENTS))
     methods = () if isinstance(module, fx.GraphModule) else callers.methods(type(module))
     held = callers.attributes(module)
-    if is_layer or (methods and _can_derive(module)):
+    if type(module).__name__ not in kept and (is_layer or (methods and _can_derive(module))):
         _change_class(module, lambda own: _class_for(own, False, methods))
     else:
-        held += [name for name in methods if name not in module.__dict__]
+        held += [name for name in dict.fromkeys(methods + ("forward",) * is_layer) if name not in module.__dict__]
     routing.hold(module, held)
     return is_layer or is_graph or bool(methods or held)
 
@@ -92,13 +93,14 @@ def _retarget(module: nn.Module, targets: Mapping[Any, Any]) -> bool:
     return True
 
 
-def _fuse(modules: list[nn.Module]) -> None:
+def _fuse(modules: list[nn.Module], kept: set[str]) -> None:
     """As they would in eval mode. Inner blocks count too, since they can be called alone, or be given a hook."""
     modes = [(each, each.training) for module in modules[:1] for each in module.modules()]
     try:
         for module, _ in modes:
             module.training = False
-        fusing = [module for module in modules if _can_be_block(module) and blocks.may_fuse(module)]
+        free = (module for module in modules if type(module).__name__ not in kept)
+        fusing = [module for module in free if _can_be_block(module) and blocks.may_fuse(module)]
     finally:
         for module, mode in modes:
             module.training = mode
@@ -145,13 +147,10 @@ def _class_for(original: Any, fuses: bool, routed: tuple[str, ...]) -> type[nn.M
     # Libraries store these names with a model, and import its class by them when they load it.
     members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__reduce_ex__": reduce, MADE_FROM: (original, fuses, routed)}
-    made: type[nn.Module] = _equal_to_stock(type(original))(original.__name__, (original, ours), members)
+    own = type(original)
+    metaclass: Any = layers.EqualToStock if own is type else type("Metaclass", (own, layers.EqualToStock), {})
+    made: type[nn.Module] = metaclass(original.__name__, (original, ours), members)
     return made
-
-
-@functools.cache
-def _equal_to_stock(metaclass: type) -> Any:
-    return layers.EqualToStock if metaclass is type else type("Metaclass", (metaclass, layers.EqualToStock), {})
 
 
 def _routed(original: type[nn.Module], name: str) -> Callable[..., Any]:
