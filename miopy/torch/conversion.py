@@ -1,6 +1,7 @@
 """convert: gives a model's modules classes that run on miopy, and leaves all else about them as it was."""
 
 import functools
+import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from miopy.torch.anticipation import anticipate
 from miopy.torch.cache import ACTIVATED, FROZEN, clear_cache
 from miopy.torch.callers import Callers
 from miopy.torch.class_checks import asked_by_identity
-from miopy.torch.fusion import blocks, call_sites
+from miopy.torch.fusion import blocks, call_sites, stock_modules
 from miopy.torch.layers import MADE_FROM, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -59,8 +60,8 @@ def revert(model: Model) -> Model:
         raise BadParameterError(f"model is {type(model).__name__}; it must be a torch.nn.Module that is not scripted")
     for module in model.modules():
         attributes = module.__dict__
-        attributes.pop(FROZEN, None)
-        attributes.pop(ACTIVATED, None)
+        for name in (FROZEN, ACTIVATED, "__module__"):
+            attributes.pop(name, None)
         _retarget(module, routing.ORIGINALS)
         if isinstance(module, layers.Converted):
             clear_cache(module)
@@ -79,6 +80,8 @@ def _convert_alone(module: nn.Module, callers: Callers, kept: set[str]) -> bool:
     else:
         held += [name for name in dict.fromkeys(methods + ("forward",) * is_layer) if name not in module.__dict__]
     routing.hold(module, held)
+    if is_layer:  # By this, torch.fx keeps PyTorch's layers whole in its graphs.
+        module.__dict__["__module__"] = stock_class(type(module)).__module__
     return is_layer or is_graph or bool(methods or held)
 
 
@@ -121,12 +124,14 @@ def _is_quantised(module: nn.Module) -> bool:
 
 
 def _change_class(module: nn.Module, change: Callable[[Any], type[nn.Module]]) -> None:
-    own: type = type(module)
+    own, called = type(module), stock_modules.called_method(module)
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and removing the parametrization goes back to that class's first base.
         module.__class__ = type(own.__name__, (change(own.__bases__[0]),), dict(vars(own)))
     else:
         module.__class__ = change(own)
+    if called not in (None, "forward"):
+        module.__dict__["forward"] = getattr(module, called)
 
 
 @functools.cache
@@ -137,7 +142,7 @@ def _class_for(original: Any, fuses: bool, routed: tuple[str, ...]) -> type[nn.M
     ours = next((ours for stock, ours in layers.REPLACEMENTS.items() if issubclass(original, stock)), layers.Converted)
     members: dict[str, Any] = {name: _routed(original, name) for name in routed}
     if fuses:
-        members["forward"] = _fusing(original, members.get("forward"))
+        members |= {name: _fusing(original, name, members.get(name)) for name in _forwards(original)}
     if ours is not layers.Converted and (later := getattr(original, "cls_to_become", None)):
         members["cls_to_become"] = _class_for(later, False, ())
 
@@ -153,6 +158,12 @@ def _class_for(original: Any, fuses: bool, routed: tuple[str, ...]) -> type[nn.M
     return made
 
 
+def _forwards(original: type[nn.Module]) -> list[str]:
+    """Users call such methods as `forward_features` too, and some classes put one in the place of `forward`."""
+    named = (name for name in dir(original) if name.startswith("forward_"))
+    return ["forward", *(name for name in named if inspect.isfunction(inspect.getattr_static(original, name)))]
+
+
 def _routed(original: type[nn.Module], name: str) -> Callable[..., Any]:
     @layers.standing_in
     @functools.wraps(getattr(original, name))
@@ -163,13 +174,13 @@ def _routed(original: type[nn.Module], name: str) -> Callable[..., Any]:
     return method
 
 
-def _fusing(original: type[nn.Module], routed: Callable[..., Any] | None) -> Callable[..., Any]:
+def _fusing(original: type[nn.Module], name: str, routed: Callable[..., Any] | None) -> Callable[..., Any]:
     @layers.standing_in
-    @functools.wraps(original.forward)
+    @functools.wraps(getattr(original, name))
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (found := blocks.program_for(self, args, kwargs)):
+        if not torch.compiler.is_compiling() and (found := blocks.program_for(self, name, args, kwargs)):
             return found[0](*found[1])
-        return (routed or original.forward)(self, *args, **kwargs)
+        return (routed or getattr(original, name))(self, *args, **kwargs)
 
     return forward
 

@@ -102,6 +102,13 @@ def test_fuse_modules():
     assert not pytorchs_convolutions(lambda: ours(image()))
 
 
+def test_fx_gives_the_stock_graph():
+    ours, theirs = map(torch.fx.symbolic_trace, pair(nn.Sequential(Block(), *small())))
+    assert ours.code == theirs.code
+    assert_infers_alike(ours, theirs)
+    assert not pytorchs_convolutions(lambda: ours(image()))
+
+
 class Abstract(nn.Conv2d, metaclass=abc.ABCMeta):
     pass
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from miopy.torch import compat, observing, routing
 from miopy.torch.cache import cache_of
-from miopy.torch.fusion import matcher
+from miopy.torch.fusion import matcher, stock_modules
 from miopy.torch.fusion.norms import Normed
 from miopy.torch.fusion.program import Program
 from miopy.torch.fusion.stand_ins import is_constant
@@ -37,11 +37,12 @@ class _Entry:
 def may_fuse(module: nn.Module) -> bool:
     """Going by a call with a tensor for each argument that has no default."""
     parameters = inspect.signature(module.forward).parameters.values()
+    method = stock_modules.called_method(module) or "forward"
     count = sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
     keywords = {
         each.name: Tensor for each in parameters if each.default is each.empty and each.kind == each.KEYWORD_ONLY
     }
-    trace = Trace(module, [Tensor] * max(count, not keywords), keywords)
+    trace = Trace(module, method, [Tensor] * max(count, not keywords), keywords)
     found = [] if trace.failure else matcher.matches(trace.graph)
     trace.forget_objects()
     fuses = any(len(each.nodes) > 1 or isinstance(each.fused, Normed) for each in found)
@@ -55,8 +56,8 @@ def is_lone_norm(module: nn.Module) -> bool:
     return not module._modules and code is not None and not {"group_norm", "normalize"}.isdisjoint(code.co_names)
 
 
-def program_for(block: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
-    """The block's fused form, if it has one for this call, and its inputs."""
+def program_for(block: nn.Module, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
+    """The method's fused form, if it has one for this call, and its inputs."""
     given = (*args, *kwargs.values())
     inputs = [each for each in given if type(each) in compat.PLAIN_TENSORS]
     if not inputs or not compat.is_eager() or "_is_replica" in block.__dict__:  # DataParallel makes one for each call.
@@ -70,16 +71,16 @@ def program_for(block: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
         return _refused(block, "it is given one tensor twice")
     entries = cache_of(block).setdefault(_PROGRAMS, [])
     trains = block.training and torch.is_grad_enabled()
-    key = (len(args), *kwargs, kinds, inputs[0].is_cpu, type(block), block.training, trains)
+    key = (method, len(args), *kwargs, kinds, inputs[0].is_cpu, type(block), block.training, trains)
     entry = next((each for each in entries if each.key == key and each.program.conditions.fit(inputs)), None)
     if entry is None:
         if len(entries) >= _MOST_PROGRAMS:
             return _refused(block, "it is called in too many ways")
-        entries.append(entry := _Entry(key, Program(block, args, kwargs, inputs[0].is_cpu), 1))
+        entries.append(entry := _Entry(key, Program(block, method, args, kwargs, inputs[0].is_cpu), 1))
     elif entry.program.conditions.hold(block):
         entry.misses = 0
     elif entry.misses < _MOST_MISSES:
-        entry.program, entry.misses = Program(block, args, kwargs, inputs[0].is_cpu), entry.misses + 1
+        entry.program, entry.misses = Program(block, method, args, kwargs, inputs[0].is_cpu), entry.misses + 1
     else:
         return _refused(block, "it keeps changing")
     return _refused(block, entry.program.failure) if entry.program.failure else (entry.program, inputs)

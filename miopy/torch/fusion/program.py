@@ -25,8 +25,10 @@ _PREDICTABLE = {*_VIEWS, "layer_norm", "linear"}
 class Program:
     """Unless it has a `failure`, it stands for such calls of the module for as long as `conditions` hold."""
 
-    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: bool) -> None:
-        trace = Trace(module, args, kwargs)
+    def __init__(
+        self, module: nn.Module, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], on_cpu: bool
+    ) -> None:
+        trace = Trace(module, method, args, kwargs)
         self.conditions, self.failure = trace.conditions, trace.failure
         if not self.failure:
             if (trains := module.training and torch.is_grad_enabled()) and not on_cpu:

@@ -1,6 +1,7 @@
 """How a trace gets through those of PyTorch's modules whose own code it cannot follow: batch norms and weight norms."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import fx, nn
@@ -26,13 +27,24 @@ def followed(trace: "Trace", module: nn.Module, args: tuple[Any, ...], kwargs: d
         trace.create_proxy("call_function", normed_weight, (trace.hold(lambda: module), trace.hold(hook)), {})
     if ranks := _ranks_of_norm(trace, module):
         return _batch_norm(trace, module, ranks, *args, **kwargs)
-    return trace.attribute(module, "forward")(*args, **kwargs)
+    return trace.attribute(module, called_method(module) or "forward")(*args, **kwargs)
+
+
+def called_method(module: nn.Module) -> str | None:
+    """Its name, which is another after `self.forward = self.forward_fused`. None for any other replacement."""
+    if (held := vars(module).get("forward", ABSENT)) is ABSENT:
+        return "forward"
+    if type(held) is not MethodType or held.__self__ is not module:
+        return None
+    name = getattr(held, "__name__", "forward")
+    return name if name not in vars(module) and held.__func__ is getattr(type(module), name, None) else None
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether its `forward` is PyTorch's, which reads nothing that a user's hook would keep there."""
     methods = (vars(owner).get("forward") for owner in type(module).__mro__)
-    return compat.is_pytorchs_own(next(each for each in methods if each and not hasattr(each, ORIGINAL)))
+    forward = next(each for each in methods if each and not hasattr(each, ORIGINAL))
+    return compat.is_pytorchs_own(forward) and "forward" not in vars(module)
 
 
 def normed_weight(module: Callable[[], Any], way: str | WeightNorm) -> Any:

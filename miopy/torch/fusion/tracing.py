@@ -35,12 +35,12 @@ _log = logging.getLogger("miopy")
 
 
 class Trace(fx.proxy.GraphAppendingTracer):
-    """Of a call with these arguments. The tensors among them are its inputs; the class Tensor stands for any.
+    """Of a method's call with these arguments. The tensors among them are its inputs; the class Tensor stands for any.
 
     Objects enter the graph as placeholders ahead of its inputs, and `held` has their values.
     """
 
-    def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, module: nn.Module, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         super().__init__(fx.Graph())
         self.conditions, self._root = Conditions(), module
         # The modules whose `forward` is running, and those that an ordinary call may have changed in mid-run.
@@ -61,7 +61,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
             for hooks in _HOOKS:
                 if self.size(getattr(nn.modules.module, f"_global{hooks}")):
                     raise UntraceableError("a global hook must see every module")
-            result = self.attribute(module, "forward")(*values, **named)
+            result = self.attribute(module, method)(*values, **named)
             self.graph.output(self.create_arg(_without_lists(result)))
             for node in reversed(self.graph.nodes):
                 if not node.users and forms.is_question(node):
@@ -286,13 +286,14 @@ class Trace(fx.proxy.GraphAppendingTracer):
         return self.create_proxy("call_function", operator.call, (self.hold(module), *args), kwargs)
 
     def _is_plain(self, module: nn.Module) -> bool:
-        """Whether calling it runs its class's `forward`, and nothing else but a weight norm."""
+        """Whether calling it runs one of its class's methods, and nothing else but a weight norm."""
         attributes = module.__dict__
         hooks = sum(self.size(self.read(attributes, name)) for name in _HOOKS)
         hooks -= len(stock_modules.weight_norm_hooks(self, module)) if hooks else 0
-        replaced = [self.read(attributes, name) not in (ABSENT, None) for name in ("forward", "_compiled_call_impl")]
+        is_replaced = self.read(attributes, "forward") is not ABSENT and not stock_modules.called_method(module)
+        is_compiled = self.read(attributes, "_compiled_call_impl") not in (ABSENT, None)
         call = self.read(self.members_with(module, "__call__") or {}, "__call__")
-        return not hooks and not any(replaced) and call is compat.MODULE_CALLS[1]
+        return not (hooks or is_replaced or is_compiled) and call is compat.MODULE_CALLS[1]
 
     def _tensor(self, mapping: Mapping[str, Any], name: str, is_frozen: bool, keeps_form: bool) -> fx.Proxy:
         value = self.create_proxy("call_function", operator.getitem, (self.hold(mapping), name), {})
