@@ -120,24 +120,43 @@ def test_children_run_once_each_in_their_order():
 
 
 class Caching(nn.Module):
-    def __init__(self):
+    def __init__(self, norm):
         super().__init__()
-        self.norm, self.conv = nn.GroupNorm(2, 4), conv()
+        self.norm, self.conv = norm, conv()
 
     def forward(self, x, cache):
         cache["frame"] = self.norm(x)
         return self.conv(cache["frame"])
 
 
-def test_a_group_norm_runs_on_miopy_where_its_block_cannot_be_traced(monkeypatch):
+@pytest.mark.parametrize("make", [lambda: nn.GroupNorm(2, 4), lambda: nn.InstanceNorm2d(4)], ids=["group", "instance"])
+def test_a_norm_runs_on_miopy_where_its_block_cannot_be_traced(monkeypatch, make):
     monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
-    (ours, stock), x = pair(Caching()), image()
+    (ours, stock), x = pair(Caching(make())), image()
     for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         with torch.no_grad():
             assert_close(model(x, {}), stock(x, {}))
         assert [row.operation for row in miopy.torch.report(model, x, {}).rows] == ["group norm", "convolution"]
-        assert {nn.GroupNorm: "found"}[type(model.norm)] == "found"
-    assert type(miopy.torch.revert(ours).norm) is nn.GroupNorm
+        assert_close(model.norm(x[:1]), stock.norm(x[:1]))
+    assert type(miopy.torch.revert(ours).norm) is type(stock.norm)
+
+
+@pytest.mark.parametrize("kind", [nn.InstanceNorm2d, nn.LazyInstanceNorm2d])
+def test_an_instance_norm_keeps_its_running_statistics_and_takes_one_image(monkeypatch, kind):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    channels = [4] * (kind is nn.InstanceNorm2d)
+    ours, stock = (Caching(kind(*channels, affine=True, track_running_stats=True)) for _ in range(2))
+    ours.conv = copy.deepcopy(stock.conv)  # PyTorch cannot copy a lazy norm's buffers.
+    miopy.torch.convert(ours)
+    for training, x in [(True, image()), (True, image()[0]), (False, image()), (False, image()[0])]:
+        assert_close(*([model.train(training)(x, {}), *model.buffers()] for model in (ours, stock)))
+
+
+def test_instance_norms_are_traced_beyond_a_prelu(monkeypatch):
+    monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
+    ours, stock = pair(nn.Sequential(conv(), nn.PReLU(), conv(), nn.InstanceNorm2d(4), nn.ReLU()))
+    assert_keeps_inferring_alike(ours, stock)
+    assert miopy.torch.report(ours, image()).rows[-1].fused == ("relu",)
 
 
 @pytest.mark.parametrize("setting", [{"momentum": None}, {"momentum": 0}, {"track_running_stats": False}], ids=str)

@@ -1,7 +1,7 @@
 """Picks the program for a call of a block: by its arguments' kinds, and what its trace asked of their forms."""
 
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ _MOST_PROGRAMS = 8
 # So many convolutions gain from one chain, and from its layout, though nothing fuses.
 _LEAST_CHAINED = 3
 _PROGRAMS = "programs"
+_NORMS = {"group_norm", "instance_norm", "_apply_instance_norm", "normalize"}
 
 Found = tuple[Program, list[Any]] | None
 
@@ -53,18 +54,20 @@ def is_lone_norm(module: nn.Module) -> bool:
     """Such a module is worth a program of its own, for when its parent runs as written."""
     forward: Any = inspect.getattr_static(type(module), "forward")
     code = getattr(inspect.unwrap(forward), "__code__", None)
-    return not module._modules and code is not None and not {"group_norm", "normalize"}.isdisjoint(code.co_names)
+    return not module._modules and code is not None and not _NORMS.isdisjoint(code.co_names)
 
 
 def program_for(block: nn.Module, method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Found:
     """The method's fused form, if it has one for this call, and its inputs."""
     given = (*args, *kwargs.values())
     inputs = [each for each in given if type(each) in compat.PLAIN_TENSORS]
+    kinds: tuple[Hashable, ...] = ()
+    if len(inputs) != len(given):
+        inputs, kinds = [tensor for each in given for tensor in _tensors_in(each)], tuple(map(_kind_of, given))
     if not inputs or not compat.is_eager() or "_is_replica" in block.__dict__:  # DataParallel makes one for each call.
         return None
     if compat.is_any_function_mode() and routing.is_overridden():
         return _refused(block, "a function mode must see every call")
-    kinds = () if len(inputs) == len(given) else tuple(map(_kind_of, given))
     if None in kinds:
         return _refused(block, "it is given more than tensors and constants")
     if len(inputs) > 1 and len({*map(id, inputs)}) < len(inputs):  # A trace would not know that one `is` the other.
@@ -86,10 +89,18 @@ def program_for(block: nn.Module, method: str, args: tuple[Any, ...], kwargs: Ma
     return _refused(block, entry.program.failure) if entry.program.failure else (entry.program, inputs)
 
 
+def _tensors_in(given: Any) -> Sequence[Tensor]:
+    """A tensor, or those of a tuple or list that holds nothing else."""
+    held = given if type(given) in (tuple, list) else (given,)
+    return held if all(type(each) in compat.PLAIN_TENSORS for each in held) else ()
+
+
 def _kind_of(given: Any) -> Hashable:
     """None for what a trace cannot take. Unlike the values, their spellings tell 1 from 1.0 and from True."""
     if type(given) in compat.PLAIN_TENSORS:
         return Tensor
+    if _tensors_in(given):
+        return type(given).__name__, len(given)
     return repr(given) if is_constant(tuple(given) if type(given) is list else given) else None
 
 

@@ -20,7 +20,7 @@ Fact = Callable[["Inputs"], Any]
 
 # Each gives a tensor of its first argument's shape and type.
 _ALIKE = {*ACTIVATIONS, "batch_norm", "group_norm", "instance_norm", "layer_norm", "dropout", "contiguous", "clone"}
-_ALIKE |= {"sigmoid", "tanh"}
+_ALIKE |= {"prelu", "sigmoid", "tanh"}
 _CASTS = {"to", "float", "type_as"}
 _BROADCASTING = {"add", "sub", "mul", "truediv", "iadd", "isub", "imul", "itruediv"}
 _QUESTIONS: dict[str, Callable[..., Any]] = {

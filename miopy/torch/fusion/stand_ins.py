@@ -85,7 +85,7 @@ for _name in _IN_PLACE:
 
 
 class List(tuple[Any, ...]):
-    """A list of constants from outside the trace. It cannot be changed, and must not pass for a tuple."""
+    """A list from outside the trace. It cannot be changed, and must not pass for a tuple."""
 
     def __eq__(self, other: object) -> NoReturn:
         raise UntraceableError("a list is compared or extended")
@@ -282,8 +282,10 @@ class Globals(dict[str, Any]):
         classes = tuple(each._miopy_kind if type(each) is Class else each for each in named)
         if type(value) is Module:
             return isinstance(self._trace.with_fixed_class(value._miopy_module), classes)
+        if type(value) in (tuple, list, List):
+            return isinstance(() if type(value) is tuple else [], classes)
         if type(value) is not Value:
-            return isinstance([] if type(constant(value)) is List else value, classes)
+            return isinstance(constant(value), classes)
         if any(each is not Tensor and issubclass(each, Tensor) for each in classes):
             raise UntraceableError("it asks for a tensor's class")
         return issubclass(self._trace.class_of(value), classes)

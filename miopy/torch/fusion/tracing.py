@@ -62,6 +62,8 @@ class Trace(fx.proxy.GraphAppendingTracer):
                 if self.size(getattr(nn.modules.module, f"_global{hooks}")):
                     raise UntraceableError("a global hook must see every module")
             result = self.attribute(module, method)(*values, **named)
+            if self.ordinary_calls and any(_may_be_refilled(each) for each in (*args, *kwargs.values())):
+                raise UntraceableError("an untraced child could change the list that it was given")
             self.graph.output(self.create_arg(_without_lists(result)))
             for node in reversed(self.graph.nodes):
                 if not node.users and forms.is_question(node):
@@ -74,8 +76,10 @@ class Trace(fx.proxy.GraphAppendingTracer):
         del self._root, self._inputs, self._stand_ins, self._sources
 
     def _input(self, given: Any) -> Any:
+        if type(given) in (tuple, list):
+            return (tuple if type(given) is tuple else stand_ins.List)(map(self._input, given))
         if given is not Tensor and not isinstance(given, Tensor):
-            return stand_ins.List(given) if type(given) is list else given
+            return given
         value = self.create_proxy("placeholder", f"input{len(self._inputs)}", (), {})
         self._sources[value.node] = operator.itemgetter(len(self._inputs))
         self._inputs.append(given)
@@ -259,15 +263,13 @@ class Trace(fx.proxy.GraphAppendingTracer):
         return self.create_proxy("call_function", function, args, kwargs)
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = [each for each in (*args, *kwargs.values()) if not isinstance(each, fx.Proxy) and not is_constant(each)]
-        if any(type(each) is not stand_ins.List for each in given):
-            raise UntraceableError("a child could change a list that it is given")
+        may_change = not _is_immutable((*args, *kwargs.values()))
         is_plain, last = self._is_plain(module), next(iter(reversed(self.graph.nodes)))
         if is_plain:
             self._running.append(id(module))
             try:
                 calls, result = self.ordinary_calls, stock_modules.followed(self, module, args, kwargs)
-                if self.ordinary_calls > calls + 1 and not given and confinement.holds_unknown((args, kwargs)):
+                if self.ordinary_calls > calls + 1 and not may_change and confinement.holds_unknown((args, kwargs)):
                     raise UntraceableError("its own trace, which knows its inputs, may get further")
                 return result
             except Exception:
@@ -275,7 +277,7 @@ class Trace(fx.proxy.GraphAppendingTracer):
                     self.graph.erase_node(node)
             finally:
                 self._running.pop()
-        if given:
+        if may_change:
             raise UntraceableError("a child could change a list that it is given")
         # Its code can set its own attributes, and a hook in it those of the model's own classes around it.
         self.ordinary_calls += 1
@@ -304,10 +306,18 @@ class Trace(fx.proxy.GraphAppendingTracer):
         return value
 
     def create_arg(self, a: Any) -> Any:
-        return tuple(a) if type(a) is stand_ins.List else super().create_arg(a)
+        return super().create_arg(tuple(a) if type(a) is stand_ins.List else a)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return stand_ins.Value(node, self)
+
+
+def _may_be_refilled(given: Any) -> bool:
+    return type(given) is list and not is_constant(tuple(given))
+
+
+def _is_immutable(given: Any) -> bool:
+    return all(map(_is_immutable, given)) if type(given) is tuple else isinstance(given, fx.Proxy) or is_constant(given)
 
 
 def _without_lists(result: Any) -> Any:
