@@ -18,6 +18,13 @@
     NO_UNROLL for (index_t tap_d = 0; tap_d < TAPS_D; tap_d++) \
         NO_UNROLL for (index_t tap_h = 0; tap_h < TAPS_H; tap_h++)
 
+// Asks for the results that lie a tile below the pixel's.
+INLINE void ask_for_results(Result result, Sizes sizes, index_t offset) {
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        if (v * WIDTH % LINE(result.out) == 0)
+            PREFETCH(result.out + offset + TILE_M * RESULT_STRIDE_W * PHASES_W + v * WIDTH);
+}
+
 {% if STAGED %}
 {% set COPY = WIDTH if arithmetic.word_elements == 1 else 16 %}
 typedef {{ c_type(arithmetic.source) }} __attribute__((may_alias)) staged_t;
@@ -63,6 +70,19 @@ INLINE void multiply(acc_v accumulators[TILE_M][TILE_VECTORS], const word_t *pat
     const any_word_t *rows[TILE_M];
     UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = patches + m * PITCH;
     accumulate(accumulators, rows, panel, CEIL_DIV(TAPS_D * TAPS_H * TAPS_W * CHANNELS, DOT));
+}
+{% elif PACED %}
+// For one tap and no padding. A whole tile's results, asked for at once, would hold up the loop's own loads.
+INLINE void multiply_paced(acc_v accumulators[TILE_M][TILE_VECTORS], global const source_t *source, const Pixel *pixels,
+                           global const word_t *panel, Result result, index_t channel, Sizes sizes) {
+    global const any_word_t *rows[TILE_M];
+    UNROLL for (int m = 0; m < TILE_M; m++) rows[m] = (global const any_word_t *)(source + pixels[m].source);
+    const long words = CHANNELS / DOT, share = words / TILE_M & -4;
+    NO_UNROLL for (int m = 0; m < TILE_M; m++) {
+        ask_for_results(result, sizes, pixels[0].result + m * RESULT_STRIDE_W * PHASES_W + channel);
+        accumulate_between(accumulators, rows, panel, m * share, (m + 1) * share);
+    }
+    NO_UNROLL for (long k = TILE_M * share; k < words; k++) accumulate_word(accumulators, rows, panel, k);
 }
 {% else %}
 // For a tile that reaches no padding. Taps that are neighbours in memory make one run.
@@ -166,12 +186,12 @@ OUT_OF_LINE void compute_item(global const source_t *restrict source, global con
         NO_UNROLL for (index_t filter = first_filter; filter < end_filter; filter += PANEL) {
             acc_v accumulators[TILE_M][TILE_VECTORS];
             FOR_EACH_ACCUMULATOR(m, v) accumulators[m][v] = 0;
-{% if PREFETCHES %}
-            // Asks for the results of the next rows, and for a share of the source that comes next.
-            FOR_EACH_ACCUMULATOR(m, v)
-                if (v * WIDTH % LINE(result.out) == 0)
-                    PREFETCH(result.out + pixels[m].result + TILE_M * RESULT_STRIDE_W * PHASES_W + group * FILTERS
-                             + filter + v * WIDTH);
+{% if ASKS_FOR_RESULTS and not PACED %}
+            UNROLL for (int m = 0; m < TILE_M; m++)
+                ask_for_results(result, sizes, pixels[m].result + group * FILTERS + filter);
+{% endif %}
+{% if ASKS_FOR_SOURCE %}
+            // Asks for a share of the source that comes next.
             const index_t share = CEIL_DIV(CEIL_DIV(CHANNELS, LINE(source)), BLOCK_N / PANEL) * LINE(source),
                           from = (filter - first_filter) / PANEL * share;
             for (index_t c = from; c < min(from + share, CHANNELS); c += LINE(source))
@@ -182,6 +202,9 @@ OUT_OF_LINE void compute_item(global const source_t *restrict source, global con
 {% endif %}
 {% if STAGED %}
             multiply(accumulators, patches, packed + filter * PATCH_WORDS, sizes);
+{% elif PACED %}
+            multiply_paced(accumulators, source + group * CHANNELS, pixels, packed + filter * PATCH_WORDS, result,
+                           group * FILTERS + filter, sizes);
 {% else %}
             if (inside || !PADDED)
                 multiply_inside(accumulators, source + group * CHANNELS, pixels, packed + filter * PATCH_WORDS, sizes);

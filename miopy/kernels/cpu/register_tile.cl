@@ -47,15 +47,19 @@ INLINE void accumulate_word({{ parameters }}, long k) {
     }
 }
 
-// Given a count that four does not divide, a compiler may unroll the loop whole and then spill its invariant loads.
-INLINE void accumulate({{ parameters }}, long words) {
+// Four must divide the count, or a compiler may unroll the loop whole and then spill its invariant loads.
+INLINE void accumulate_between({{ parameters }}, long first, long end) {
 {% if device.driver_family == "PoCL" %}
     // Its LLVM spills accumulators if a short loop is unrolled by hand.
-    _Pragma("unroll 4") for (long k = 0; k < (words & -4); k++) accumulate_word(accumulators, rows, panel, k);
+    _Pragma("unroll 4") for (long k = first; k < end; k++) accumulate_word(accumulators, rows, panel, k);
 {% else %}
-    NO_UNROLL for (long k = 0; k < (words & -4); k += 4)
+    NO_UNROLL for (long k = first; k < end; k += 4)
         UNROLL for (int i = 0; i < 4; i++) accumulate_word(accumulators, rows, panel, k + i);
 {% endif %}
+}
+
+INLINE void accumulate({{ parameters }}, long words) {
+    accumulate_between(accumulators, rows, panel, 0, words & -4);
     NO_UNROLL for (long k = words & -4; k < words; k++) accumulate_word(accumulators, rows, panel, k);
 }
 {% endmacro %}

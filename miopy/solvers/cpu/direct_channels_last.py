@@ -23,6 +23,8 @@ from miopy.solvers.space import Config, Space, at_most, covering
 
 _ZEROS = "zeros"
 _FIRST_CACHE_BYTES = 32768
+# What `prefetch` asks for, of the source and the results.
+_NOTHING, _BOTH, _RESULTS = range(3)
 
 
 class DirectChannelsLast(Solver):
@@ -45,7 +47,7 @@ class DirectChannelsLast(Solver):
             "block_m": covering((24, 48, 96, 192, 384, 768, 1536), window.pixels),
             "block_n": covering((16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), window.filters),
             "staged": products[0].stagings(1),
-            "prefetch": (0, 1),
+            "prefetch": (_NOTHING, _BOTH, _RESULTS),
             "along_depth": range(len(products)),
         }
         return Space(
@@ -79,7 +81,9 @@ class DirectChannelsLast(Solver):
             "STAGED": config.staged,
             "PADDED": padded,
             "PATCH_WORDS": product.patch_words,
-            "PREFETCHES": config.prefetch,
+            "ASKS_FOR_RESULTS": config.prefetch != _NOTHING,
+            "ASKS_FOR_SOURCE": config.prefetch == _BOTH,
+            "PACED": config.prefetch == _RESULTS and not config.staged and product.has_one_tap,
         }
         launch = cores.window_launch(
             "direct_channels_last",
@@ -111,6 +115,11 @@ class _Product(cores.Work):
     def columns(self) -> int:
         """The lanes that the filters take."""
         return self.window.filters * self.arithmetic.lanes
+
+    @property
+    def has_one_tap(self) -> bool:
+        """Whether every result reads one pixel, and none the padding."""
+        return self.window.phases == self.window.mean_taps == 1 and not self.window.padded_axes
 
     def panel(self, config: Config) -> int:
         return config.tile_vectors if self.along_depth else panel_of(config)
@@ -144,10 +153,12 @@ class _Product(cores.Work):
         filter_bytes = self.patch_words * self.arithmetic.word_bytes
         if self.streams_weights(staged):
             block_n = at_most(widths, max(_FIRST_CACHE_BYTES / filter_bytes, 64))
-            return [Config(block_m=at_most(heights, 96), block_n=block_n, prefetch=0)]
+            return [Config(block_m=at_most(heights, 96), block_n=block_n, prefetch=_RESULTS)]
         # Each block of filters stages its patches anew, which costs more than weights from the last cache.
         block_n = at_most(widths, max(device.block_bytes / filter_bytes, 256 * staged))
-        prefetch = cores.wants_prefetch(self.problem, device)
+        widens = self.has_one_tap and self.window.filters >= self.window.channels
+        wanted = _RESULTS if device.is_intel_cpu and widens and not staged else _BOTH
+        prefetch = wanted if cores.wants_prefetch(self.problem, device) else _NOTHING
         return [Config(block_m=block_m, block_n=block_n, prefetch=prefetch) for block_m in heights]
 
     def packing(self, config: Config) -> Plan:
@@ -216,10 +227,11 @@ class _Product(cores.Work):
         else:
             at_border = min(sum(slide.span(1) / slide.source_size for slide in window.slides if slide.leaves_source), 1)
             per_tile += panels * ((runs - 1) * 6 + at_border * window.mean_taps * (10 + 3 * config.tile_m))
-        per_tile += ceil_div(window.filters, block_n) * config.tile_m * per_pixel
+        # Narrow blocks of streaming weights repay their passes over the pixels.
+        passes = 1 if self.streams_weights(config.staged) else ceil_div(window.filters, block_n)
+        per_tile += passes * config.tile_m * per_pixel
         # Each item waits for its weights once, unless they all stay in the cache.
-        waits = block_n < window.filters and not self.streams_weights(config.staged)
-        waiting = waits * items * words * block_n * self.arithmetic.word_bytes / 40
+        waiting = (passes > 1) * items * words * block_n * self.arithmetic.word_bytes / 40
         cycles = window.groups * window.phases * ceil_div(window.pixels, config.tile_m) * per_tile + waiting
         return cpu_seconds(self.device, cycles, items, self.traffic)
 

@@ -54,14 +54,34 @@ def test_defaults_at_each_vector_width(name, channels_last, case, vector_width):
     check_solver(other, problem, solver)
 
 
-@pytest.mark.parametrize("channels_last", [True, False])
-@pytest.mark.parametrize(("maker", "asks_for_rows"), [("Intel(R) Xeon(R)", 0), ("AMD EPYC", 1)])
-def test_each_makers_way_to_feed_a_tile(maker, asks_for_rows, channels_last):
+@pytest.mark.parametrize(
+    ("maker", "channels_last", "prefetch"),
+    [("Intel(R) Xeon(R)", True, 2), ("Intel(R) Xeon(R)", False, 0), ("AMD EPYC", True, 1), ("AMD EPYC", False, 1)],
+)
+def test_each_makers_way_to_feed_a_tile(maker, channels_last, prefetch):
     other = disguised(miopy.Handle(find_mode="fast"), name=maker, compute_units=1)
     solver = registry.solvers()["DirectChannelsLast" if channels_last else "DirectChannelsFirst"]
     problem = make_problem((2, 128, 61, 59), (200, 128, 1, 1), channels_last)
-    assert solver.default_config(problem, other.device).prefetch == asks_for_rows
+    assert solver.default_config(problem, other.device).prefetch == prefetch
     check_solver(other, problem, solver)
+
+
+@pytest.mark.parametrize(
+    ("channels", "settings", "paced"),
+    [
+        (5, {}, True),
+        (158, {"groups": 2, "stride": 2, "bias": True}, True),
+        (70, {"direction": "backward_data"}, True),
+        (70, {"direction": "backward_data", "stride": 2}, False),
+        (70, {"padding": (0, 1)}, False),
+    ],
+)
+def test_results_are_asked_for_within_the_loop_of_one_tap(handle, channels, settings, paced):
+    problem = make_problem((2, channels, 5, 9), (74, channels // settings.get("groups", 1), 1, 1), True, **settings)
+    solver = registry.solvers()["DirectChannelsLast"]
+    config = Config(solver.default_config(problem, handle.device), prefetch=2, staged=0)
+    assert solver.plan(problem, handle.device, config).launches[0].constants["PACED"] == paced
+    check_solver(handle, problem, solver, config)
 
 
 @pytest.mark.parametrize(
