@@ -61,13 +61,14 @@ def program_for(block: nn.Module, method: str, args: tuple[Any, ...], kwargs: Ma
     """The method's fused form, if it has one for this call, and its inputs."""
     given = (*args, *kwargs.values())
     inputs = [each for each in given if type(each) in compat.PLAIN_TENSORS]
-    kinds: tuple[Hashable, ...] = ()
-    if len(inputs) != len(given):
-        inputs, kinds = [tensor for each in given for tensor in _tensors_in(each)], tuple(map(_kind_of, given))
+    held = () if len(inputs) == len(given) else tuple(map(_tensors_in, given))
+    if held:
+        inputs = [tensor for tensors in held for tensor in tensors]
     if not inputs or not compat.is_eager() or "_is_replica" in block.__dict__:  # DataParallel makes one for each call.
         return None
     if compat.is_any_function_mode() and routing.is_overridden():
         return _refused(block, "a function mode must see every call")
+    kinds = tuple(map(_kind_of, given, held)) if held else ()
     if None in kinds:
         return _refused(block, "it is given more than tensors and constants")
     if len(inputs) > 1 and len({*map(id, inputs)}) < len(inputs):  # A trace would not know that one `is` the other.
@@ -95,11 +96,11 @@ def _tensors_in(given: Any) -> Sequence[Tensor]:
     return held if all(type(each) in compat.PLAIN_TENSORS for each in held) else ()
 
 
-def _kind_of(given: Any) -> Hashable:
+def _kind_of(given: Any, tensors: Sequence[Tensor]) -> Hashable:
     """None for what a trace cannot take. Unlike the values, their spellings tell 1 from 1.0 and from True."""
     if type(given) in compat.PLAIN_TENSORS:
         return Tensor
-    if _tensors_in(given):
+    if tensors:
         return type(given).__name__, len(given)
     return repr(given) if is_constant(tuple(given) if type(given) is list else given) else None
 
