@@ -137,6 +137,7 @@ def test_a_norm_runs_on_miopy_where_its_block_cannot_be_traced(monkeypatch, make
         with torch.no_grad():
             assert_close(model(x, {}), stock(x, {}))
         assert [row.operation for row in miopy.torch.report(model, x, {}).rows] == ["group norm", "convolution"]
+        assert {type(stock.norm): "found"}[type(model.norm)] == "found"
         assert_close(model.norm(x[:1]), stock.norm(x[:1]))
     assert type(miopy.torch.revert(ours).norm) is type(stock.norm)
 
