@@ -47,6 +47,13 @@ def test_a_gradient_with_channels_first_reads_aligned_runs(as_gpu, x_shape, w_sh
     check_solver(as_gpu, problem, solver, config)
 
 
+@pytest.mark.parametrize(("channels_last", "weights"), [(False, 0), (True, 1), (True, 2)])
+def test_a_gradient_with_a_multiplier(as_gpu, channels_last, weights):
+    settings = {"groups": 5, "stride": 2, "padding": 3, "direction": "backward_weights", "dtype": "float16"}
+    problem = make_problem((3, 5, 9, 8), (15, 1, 7, 7), channels_last, weights, **settings)
+    check_solver(as_gpu, problem, registry.solvers()["DepthwiseReduction"])
+
+
 @pytest.mark.parametrize(
     ("x_shape", "taps", "settings", "config"),
     [

@@ -5,6 +5,8 @@
 //
 // With CHANNELS_FIRST, WIDTH and COLUMNS are 1, and a load is a RUN of neighbours along W instead. The source under a
 // tile starts LEAD pixels into one.
+//
+// GROUPS counts the channels of dy. Each MULTIPLIER of them share one of x, and if those are several WIDTH is 1.
 {% from "common/elements.cl" import wrapper with context %}
 {% from "common/epilogue.cl" import finisher, result_type with context %}
 {{ result_type(epilogue) }}
@@ -18,6 +20,7 @@
 #define RUN (LOAD / WIDTH)
 #define SOURCE_RUNS CEIL_DIV(LEAD + SPAN_W, RUN)
 #define PIXEL_STRIDE (CHANNELS_FIRST ? 1 : GROUPS)
+#define SOURCE_PIXEL_STRIDE (CHANNELS_FIRST ? 1 : GROUPS / MULTIPLIER)
 #define TILES_H CEIL_DIV(RESULT_H, ITEM_H)
 #define TILES_W CEIL_DIV(RESULT_W, ITEM_W)
 
@@ -33,17 +36,18 @@ INLINE bool is_in_dy(const Tile *tile, Sizes sizes, int i, int j) {
 
 INLINE void read_tile(Tile *tile, global const source_t *dy, global const source_t *source, Sizes sizes, uindex_t n) {
     tile->first_w = peel(&n, TILES_W) * ITEM_W, tile->first_h = peel(&n, TILES_H) * ITEM_H;
+    const index_t source_n = CHANNELS_FIRST ? n / PLANES * (GROUPS / MULTIPLIER) * PLANES + n % PLANES : n;
     if (CHANNELS_FIRST) n = n / PLANES * GROUPS * PLANES + n % PLANES;
     dy += (((index_t)n * RESULT_H + tile->first_h) * RESULT_W + tile->first_w) * PIXEL_STRIDE;
     UNROLL for (int i = 0; i < ITEM_H; i++)
         UNROLL for (int j = 0; j < ITEM_W; j += RUN)
             read_words(tile->dy[i][j / RUN], dy + (i * RESULT_W + j) * PIXEL_STRIDE, is_in_dy(tile, sizes, i, j));
     const index_t top = ORIGIN_H + tile->first_h * STEP_H, left = ORIGIN_W + tile->first_w * STEP_W - LEAD;
-    source += (((index_t)n * SOURCE_H + top) * SOURCE_W + left) * PIXEL_STRIDE;
+    source += ((source_n * SOURCE_H + top) * SOURCE_W + left) * SOURCE_PIXEL_STRIDE;
     UNROLL for (int i = 0; i < SPAN_H; i++)
         UNROLL for (int j = 0; j < SOURCE_RUNS; j++) {
             const index_t h = wrap(top + i, SOURCE_H), w = wrap(left + j * RUN, SOURCE_W);
-            read_words(tile->source[i][j], source + ((h - top) * SOURCE_W + w - left) * PIXEL_STRIDE,
+            read_words(tile->source[i][j], source + ((h - top) * SOURCE_W + w - left) * SOURCE_PIXEL_STRIDE,
                        within(h, SOURCE_H) & within(w, SOURCE_W));
         }
 }
@@ -71,7 +75,7 @@ KERNEL void depthwise_reduction(global const source_t *restrict dy, global const
     const index_t first_channel = peel(&split, CEIL_DIV(GROUPS, COLUMNS)) * COLUMNS;
     const index_t channel = first_channel + get_local_id(0) * WIDTH % COLUMNS;
     const index_t end = channel < GROUPS ? BATCH * TILES_H * TILES_W : 0;
-    dy += channel * RESULT_STRIDE_C, source += channel * SOURCE_STRIDE_C;
+    dy += channel * RESULT_STRIDE_C, source += channel / MULTIPLIER * SOURCE_STRIDE_C;
 
     float sums[TAPS][WIDTH];
     UNROLL for (int i = 0; i < TAPS * WIDTH; i++) sums[i / WIDTH][i % WIDTH] = 0;

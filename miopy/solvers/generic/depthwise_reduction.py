@@ -26,8 +26,10 @@ from miopy.solvers.space import Config, Space, at_most, covering
 
 _MOST_TAPS = 81
 _MOST_SPAN = 64
+_MOST_MULTIPLIER = 4
 # The rows and columns of the tiles that the default is chosen from.
 _IMAGE_TILES, _SEQUENCE_TILES = ((2, 2), (4, 2), (7, 2)), ((1, 8), (1, 16))
+_SMALL_TILES, _FEW_PIXELS, _NARROW = ((2, 2), (2, 4)), 2048, 8
 _PLANE_TILES = ((7, 1), (4, 1), (7, 2), (4, 2), (2, 2), (4, 4), (2, 4), (1, 4))
 
 
@@ -40,8 +42,8 @@ class DepthwiseReduction(Solver):
         geometry, (depth, *plane) = geometry_of(problem), sliding_window_of(problem).slides
         if problem.result != "w":
             return "it computes backward-weights"
-        if geometry.channels > 1 or geometry.filters > 1:
-            return "it needs one input and one output channel per group"
+        if geometry.channels > 1 or geometry.filters > _MOST_MULTIPLIER:
+            return f"it needs one input channel per group, and at most {_MOST_MULTIPLIER} output channels"
         if problem.layout == layouts.QUADS:
             return "it does not read NCHW4"
         if problem.dtype not in WORD_TYPES or problem.w_dtype != problem.dtype:
@@ -54,10 +56,10 @@ class DepthwiseReduction(Solver):
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         window, is_last = sliding_window_of(problem), geometry_of(problem).channels_last
-        _, height, along_w = window.slides
+        (_, height, along_w), in_vectors = window.slides, is_last and window.filters == 1
         choices = {
-            "width": [width for width in (1, 2, 4) if window.groups % width == 0] if is_last else (1,),
-            "columns": covering((8, 16, 32, 64, 128, 256), window.groups) if is_last else (1,),
+            "width": [width for width in (1, 2, 4) if window.groups % width == 0] if in_vectors else (1,),
+            "columns": covering((8, 16, 32, 64, 128, 256), window.result_channels) if is_last else (1,),
             "item_h": covering((1, 2, 4, 7), height.count),
             "item_w": covering((1, 2, 4, 7, 8, 16), along_w.count),
             "group_size": group_sizes(device),
@@ -77,13 +79,21 @@ class DepthwiseReduction(Solver):
         if geometry_of(problem).channels_last:
             # Tuning all but always ends at pairs of channels, and a few work-groups for each compute unit.
             tiles = _IMAGE_TILES if window.slides[1].count > 1 else _SEQUENCE_TILES
-            wishes = itertools.product(tiles, (32, 64), (256,))
+            wishes = [*itertools.product(tiles, (32, 64), (256,))]
+            # With few pixels, many narrow work-groups fill the device without splits.
+            wishes += itertools.product(_SMALL_TILES * (window.pixels <= _FEW_PIXELS), (_NARROW,), (128, 256))
         else:
-            wishes = itertools.product(_PLANE_TILES, (1,), (64, 128, 256))
+            wishes = [*itertools.product(_PLANE_TILES, (1,), (64, 128, 256))]
         for (item_h, item_w), columns, size in wishes:
-            wish = {"width": 2, "group_size": size, "columns": columns, "item_h": item_h, "item_w": item_w}
+            wish = {
+                "width": 2 if columns > _NARROW else 1,
+                "group_size": size,
+                "columns": columns,
+                "item_h": item_h,
+                "item_w": item_w,
+            }
             shape = space.first_legal(wish, {"item_h": 2}, {"item_h": 1}, {"item_w": 4 if item_w > 4 else 1}, least)
-            per_unit = device.compute_units * 256 / size / ceil_div(window.groups, shape.columns)
+            per_unit = device.compute_units * 256 / size / ceil_div(window.result_channels, shape.columns)
             configs += [Config(shape, splits=at_most(space.choices["splits"], count * per_unit)) for count in range(5)]
         return [
             (self._seconds(problem, device, each) + adding_seconds(problem, device, each.splits), each)
@@ -102,7 +112,7 @@ class DepthwiseReduction(Solver):
             run_bytes, gap = window.result.channel * size, config.item_h * height.step * along_w.source_size * size
             lines = touched(128, config.item_w * along_w.step * size, row_tiles, gap)
         return depthwise_reduction_cost.Work(
-            ceil_div(window.groups, config.columns) * config.splits,
+            ceil_div(window.result_channels, config.columns) * config.splits,
             config.group_size,
             resident_groups(device, config.group_size, _registers(problem, window, device, config)),
             ceil_div(tiles, config.splits * slices),
@@ -126,8 +136,6 @@ class DepthwiseReduction(Solver):
         sizes, run = window.sizes(), _run(problem, window, device, config)
         planes = window.slides[0].count
         shared = (
-            "GROUPS",
-            "W_STRIDE_GROUP",
             "SOURCE_STRIDE_C",
             "RESULT_STRIDE_C",
             *(f"{name}_{axis}" for name in ("SOURCE", "RESULT", "ORIGIN") for axis in "HW"),
@@ -135,16 +143,22 @@ class DepthwiseReduction(Solver):
         launch = Launch(
             "depthwise_reduction",
             (*problem.operands, *epilogue.buffers),
-            ceil_div(window.groups, config.columns) * config.splits,
+            ceil_div(window.result_channels, config.columns) * config.splits,
             config.group_size,
             window.filter_constants()
             | meeting_constants(device, window.patch, config.group_size, config.width, config.columns)
-            | {"LOAD": config.width * run, "ITEM_H": config.item_h, "ITEM_W": config.item_w}
+            | {
+                "MULTIPLIER": window.filters,
+                "LOAD": config.width * run,
+                "ITEM_H": config.item_h,
+                "ITEM_W": config.item_w,
+            }
             | {
                 "CHANNELS_FIRST": not geometry_of(problem).channels_last,
                 "LEAD": window.slides[2].phases[0].origin % run,
             },
             {name: sizes[name] for name in (*shared, "W_STRIDE_W")}
+            | {"GROUPS": window.result_channels, "W_STRIDE_GROUP": window.w_filter}
             | {"BATCH": window.batch * planes, "PLANES": planes, "SPLITS": RunTime(config.splits)},
             window.context(problem) | {"epilogue": epilogue},
             # A CPU's offsets are always wide: see solvers/cpu/cores.py.

@@ -3,7 +3,7 @@
 from miopy.device import Device
 from miopy.problem import ConvProblem
 from miopy.solvers.common import split_k
-from miopy.solvers.common.grid import balanced, round_up
+from miopy.solvers.common.grid import balanced, ceil_div, round_up
 from miopy.solvers.space import covering
 
 # Those that kernels/generic/words.cl holds.
@@ -33,4 +33,6 @@ def resident_groups(device: Device, group_size: int, registers: float) -> int:
 def meeting_constants(device: Device, taps: int, group_size: int, width: int, columns: int) -> dict[str, int]:
     tap_bytes = 4 * (group_size * width + columns)
     most_taps = max(min(_MEETING_BYTES, device.local_bytes - 64) // tap_bytes, 1)
-    return {"TAPS": taps, "WIDTH": width, "COLUMNS": columns, "ROUND_TAPS": balanced(taps, most_taps)}
+    round_taps = balanced(taps, most_taps)
+    gap = min(round_up(ceil_div(32, round_taps), width), columns)
+    return {"TAPS": taps, "WIDTH": width, "COLUMNS": columns, "ROUND_TAPS": round_taps, "TAP_GAP": gap}
