@@ -112,4 +112,4 @@ def test_a_saved_pipeline_loads_as_the_stock_one(tmp_path):
     diffusers.DDPMPipeline(ours, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
     loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path).unet
     assert type(ours) is not type(loaded) is type(theirs)
-    assert_close(loaded.state_dict(), theirs.state_dict())
+    assert_close(loaded.state_dict(), theirs.cpu().state_dict())
