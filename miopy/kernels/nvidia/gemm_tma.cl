@@ -26,7 +26,7 @@ INLINE Spot row_spot(Sizes sizes, Tile tile, uint block, uint row) {
     const index_t w = FIRST_W + (tile.w + box_w) * PHASES_W, h = FIRST_H + (tile.h + box_h) * PHASES_H;
     const index_t d = FIRST_D + (tile.d + box_d) * PHASES_D, n = tile.n + line;
     const index_t offset = n * RESULT_STRIDE_N + d * RESULT_STRIDE_D + h * RESULT_STRIDE_H + w * RESULT_STRIDE_W;
-    const bool is_in_box = box_w < BOX_W & box_h < BOX_H & line < BOX_N;
+    const bool is_in_box = (OVERLAPS || box_w < BOX_W) & box_h < BOX_H & line < BOX_N;
     const bool is_in_result = n < BATCH & d < RESULT_D & h < RESULT_H & w < RESULT_W;
     return (Spot){ offset + tile.split * SPLIT_STRIDE, 0, is_in_box & is_in_result };
 }
@@ -38,6 +38,14 @@ INLINE Spot column_spot(Sizes sizes, Tile tile, uint place) {
     return (Spot){ filter * RESULT_STRIDE_C + column % COLUMN_PHASES, exists ? filter : 0, exists };
 }
 
+{% if OVERLAPS %}
+// Memory is slow to take part of a sector. So where the result's planes start inside one, blocks overlap by a sector's
+// 16 pixels, and each stores the sectors that start in its first BLOCK_W rows.
+INLINE bool owns_sector(Tile tile, uint block, int row, uindex_t offset) {
+    const int start = row - (int)(offset % 16);
+    return start < BLOCK_W & (start >= 0 | tile.w + block == 0);
+}
+{% endif %}
 {% include "nvidia/tile_store.cl" %}
 
 // `line` is where the tap starts in the box. The product is added, or made `anew`.
@@ -124,10 +132,8 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
 
     TAKE_REGISTERS(MULTIPLYING_REGISTERS);
     const Result result = RESULT;
-{% if MOMENTS %}
-    DECLARE_WARP(lanes);
-    Moments moments = { 0 };
-{% endif %}
+    {{ "DECLARE_WARP(lanes);" * (MOMENTS or ROUNDED) }}
+    {{ "Moments moments = { 0 };" * MOMENTS }}
     FOR_EACH_TILE(number) {
         const Tile tile = enter_tile(&sizes, number);
         acc_t accumulators[WARP_M][TILE_N / 2];
@@ -193,7 +199,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
         }
         // Located afresh, or the offsets of start_tile would take up registers all through the loop.
         const Tile done = enter_tile(&sizes, unknown(number));
-        store_tile(accumulators, result, sizes, done, room{{ ", lanes, &moments" if MOMENTS else "" }});
+        store_tile(accumulators, result, sizes, done, room{{ ", lanes" * (MOMENTS or ROUNDED) }}{{ ", &moments" * MOMENTS }});
 {% if MOMENTS %}
         const index_t image = IMAGES > 1 ? done.n : 0;
         const index_t next =

@@ -3,7 +3,7 @@
    A warp holds 16 rows of each of its blocks. Lane l has the columns 2 * (l % 4) and the next of every eight, in the
    rows l / 4 and l / 4 + 8. That will do for a width of 1 or 2, or for columns dealt as `column_on_line` says.
    Otherwise the store is STAGED, and they change lanes through 1 KiB of local memory for each warp: four lanes trade
-   the columns of their row, or ALONG_ROWS four warps trade 16 columns of their block.
+   the columns of their row, or ALONG_ROWS four warps trade columns of their block.
 
    What the epilogue's steps read is copied to local memory while the tile is multiplied: the values of its columns
    for each four warps, and if it HOLDS_RESIDUAL each lane's own vectors of the residuals.
@@ -14,7 +14,8 @@
 {% set per_column = epilogue.steps | reject("in", epilogue.residuals) | list %}
 {% set narrow_bias = per_column | selectattr("dtype", "in", HALVES) | first | default(none) %}
 {% set held = ["scale", "bias"] + ["residual", "addend"] * HOLDS_RESIDUAL %}
-{{ finisher("finish", epilogue, STORE_WIDTH, ACROSS_CHANNELS, true) }}
+{% set step_width = 1 if ROUNDED else STORE_WIDTH %}
+{{ finisher("finish", epilogue, step_width, ACROSS_CHANNELS, true) }}
 
 #define VECTORS (TILE_N / 2 / STORE_WIDTH)
 #define FOR_EACH_VECTOR(m, vector) \
@@ -49,10 +50,14 @@ INLINE uint2 start_of(int vector) {
 INLINE Spot spot_of(Sizes sizes, Tile tile, int m, int vector) {
     const Spot a = row_spot(sizes, tile, block_of(get_local_id(0) / 32, m), start_of(vector).x);
     const Spot b = column_spot(sizes, tile, start_of(vector).y);
+{% if OVERLAPS %}
+    if (!owns_sector(tile, block_of(get_local_id(0) / 32, m), start_of(vector).x, a.offset + b.offset))
+        return (Spot){ a.offset + b.offset, b.channel, false };
+{% endif %}
     return (Spot){ a.offset + b.offset, b.channel, a.exists & b.exists };
 }
 
-{% if STAGED %}
+{% if STAGED and not ROUNDED %}
 {% include "nvidia/tile_staging.cl" %}
 {% endif %}
 {% if MOMENTS %}
@@ -68,7 +73,7 @@ typedef struct {
     {{ "local" if HOLDS_RESIDUAL else "global const" }} {{ c_type(step.dtype) }} *{{ step.kind }};
 {% endfor %}
 } Terms;
-{{ stepper("apply_steps", epilogue, STORE_WIDTH, ACROSS_CHANNELS, true, "Terms", held) }}
+{{ stepper("apply_steps", epilogue, step_width, ACROSS_CHANNELS, true, "Terms", held) }}
 
 INLINE Terms terms_in(local uchar *room, Result result) {
     local float *const columns = (local float *)(room + STAGED * WARPS_M * 1024);
@@ -140,7 +145,11 @@ INLINE void start_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Si
 {% endif %}
 }
 
-INLINE Vector stepped(const acc_t *accumulators, Result result, local uchar *room, Spot spot, int m, int vector) {
+{% if ROUNDED %}
+{% include "nvidia/tile_rounding.cl" %}
+{% else %}
+INLINE Vector stepped(acc_t *accumulators, Result result, local uchar *room, Spot spot, int m, int vector) {
+    {{ "stage(accumulators, vector, (local float *)room);" * STAGED }}
     Vector values = vector_of(accumulators, vector);
 {% if epilogue.steps %}
     values.all = apply_steps(terms_in(room, result), HOLDS_RESIDUAL ? held_place(m, vector) : spot.offset,
@@ -150,14 +159,17 @@ INLINE Vector stepped(const acc_t *accumulators, Result result, local uchar *roo
 {% endif %}
     return values;
 }
+{% endif %}
 
 INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Sizes sizes, Tile tile,
-                       local uchar *room{{ ", Warp warp, Moments *moments" if MOMENTS else "" }}) {
+                       local uchar *room{{ ", Warp warp" * (MOMENTS or ROUNDED) }}{{ ", Moments *moments" * MOMENTS }}) {
     FOR_EACH_ACCUMULATOR(m, i) pin_accumulator(&accumulators[m][i]);
-    {{ "stage(accumulators, (local float *)room);" if STAGED else "" }}
     {{ "AWAIT_COPIES(0);" if epilogue.steps else "" }}
     {{ "widen_bias(terms_in(room, result).bias, sizes, tile);" if narrow_bias else "" }}
     {{ "sync_four_warps();" if per_column else "" }}
+{% if ROUNDED %}
+    store_rounded(accumulators, result, sizes, tile, room, warp);
+{% else %}
 {% set reads_first = epilogue.residual and not HOLDS_RESIDUAL %}
 {% if reads_first %}
     // In place, before any store: there the residual's loads overlap, where between the stores each would be awaited.
@@ -187,4 +199,5 @@ INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Si
 {% endif %}
     }
     {{ "centre(moments);" if MOMENTS else "" }}
+{% endif %}
 }

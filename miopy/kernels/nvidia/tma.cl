@@ -107,6 +107,12 @@ INLINE void sync_four_warps(void) {
 
 INLINE void sync_multiplying_warps(void) { asm volatile("bar.sync 15, %0;" :: "n"(WARPS_M * 32) : "memory"); }
 
+// The reverse of load_matrices_transposed.
+INLINE void store_matrices_transposed(Warp warp, shared_t row, const uint *words) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], { %1, %2, %3, %4 };"
+                 :: "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
 // A bit for each lane.
 INLINE uint ballot(Warp warp, bool vote) {
     uint bits;

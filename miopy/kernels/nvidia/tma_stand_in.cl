@@ -31,6 +31,14 @@ INLINE void copy_word_async(local float *to, global const ushort *from, uint byt
 INLINE void sync_warp(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 INLINE void sync_four_warps(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 INLINE void sync_multiplying_warps(void) { barrier(CLK_LOCAL_MEM_FENCE); }
+INLINE void store_matrices_transposed(Warp warp, shared_t row, const uint *words) {
+    const int lane = get_local_id(0) % 32;
+    warp.rows[lane] = row;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int i = 0; i < 8; i++)
+        ((local ushort *)warp.rows[i / 2 * 8 + lane % 4 * 2 + i % 2])[lane / 4] = words[i / 2] >> i % 2 * 16;
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
 INLINE uint ballot(Warp warp, bool vote) {
     warp.words[get_local_id(0) % 32] = vote;
     barrier(CLK_LOCAL_MEM_FENCE);

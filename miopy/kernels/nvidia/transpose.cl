@@ -19,7 +19,7 @@ KERNEL void transpose(global const element_t *restrict source, global element_t 
     uindex_t rest = get_group_id(0);
     const index_t first_row = peel(&rest, CEIL_DIV(PADDED_ROWS, TILE_ROWS)) * TILE_ROWS;
     const index_t first_column = peel(&rest, CEIL_DIV(COLUMNS, TILE_COLUMNS)) * TILE_COLUMNS;
-    source += rest * SOURCE_BATCH + first_row * SOURCE_ROW + first_column * SOURCE_COLUMN;
+    source += SOURCE_FIRST + rest * SOURCE_BATCH + first_row * SOURCE_ROW + first_column * SOURCE_COLUMN;
     target += rest * TARGET_BATCH + first_column * TARGET_COLUMN + first_row;
 
 {% set row, column = ("% TILE_ROWS", "/ TILE_ROWS") if READS_DOWN else ("/ TILE_COLUMNS", "% TILE_COLUMNS") %}

@@ -107,6 +107,7 @@ INLINE void load_step(Ring ring, TensorMap x, TensorMap dy, Sizes sizes, Tile ti
 KERNEL void weight_gradient_tma(global const element_t *dy, global const element_t *x, global uchar *maps,
                                 RESULT_PARAMETERS, Sizes sizes) {
     NEEDS_SM_90A;
+    dy += DY_FIRST, x += X_FIRST;
     DECLARE_TILES(memory, STAGES * SLOT_BYTES + STORE_BYTES + 256 + STAGES * 16);
     local uchar *const room = memory + STAGES * SLOT_BYTES;
     local uint *const drafts = (local uint *)(room + STORE_BYTES);
@@ -140,6 +141,7 @@ KERNEL void weight_gradient_tma(global const element_t *dy, global const element
 
     TAKE_REGISTERS(MULTIPLYING_REGISTERS);
     const Result result = RESULT;
+    {{ "DECLARE_WARP(lanes);" * ROUNDED }}
     NO_UNROLL for (uindex_t number = get_group_id(0); number < TILES; number += WALKERS) {
         const Tile tile = locate_tile(sizes, number);
         acc_t accumulators[WARP_M][TILE_N / 2];
@@ -173,6 +175,6 @@ KERNEL void weight_gradient_tma(global const element_t *dy, global const element
         }
         WGMMA_WAIT(0);
         if (tile.first_step < tile.end_step) release_previous(ring);
-        store_tile(accumulators, result, sizes, tile, room);
+        store_tile(accumulators, result, sizes, tile, room{{ ", lanes" * ROUNDED }});
     }
 }

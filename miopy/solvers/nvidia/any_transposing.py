@@ -27,4 +27,4 @@ def any_transpose_launch(
     sizes |= {"SOURCE_BATCH": elements, "TARGET_BATCH": elements}
     run_time = {name: RunTime(value) for name, value in sizes.items()}
     wide = count * elements >= WIDE_ELEMENTS
-    return replace(launch, groups=count * tiles, sizes={**run_time, "SOURCE_COLUMN": 1}, wide=wide)
+    return replace(launch, groups=count * tiles, sizes={**launch.sizes, **run_time}, wide=wide)

@@ -76,6 +76,8 @@ class Store(NamedTuple):
     along_rows: bool = False
     across_channels: bool = False
     dealt: bool = False
+    # Whether results are staged in their 16 bits (kernels/nvidia/tile_rounding.cl).
+    rounded: bool = False
     # The bytes of a tile's residual, if local memory holds it.
     residual_bytes: int = 0
     moments: bool = False
@@ -116,6 +118,7 @@ def plan(
     is_real, walkers = device.architecture.inline_ptx, walkers or walkers_of(device, roles, tiles)
     trades = roles.multiplying_registers > roles.registers
     constants = {
+        "OVERLAPS": False,
         **constants,
         "SPECIALISED": is_real,
         "WARPS_M": roles.multiplying_warps,
@@ -126,6 +129,7 @@ def plan(
         "ALONG_ROWS": store.along_rows,
         "ACROSS_CHANNELS": store.across_channels,
         "DEALT": store.dealt,
+        "ROUNDED": store.rounded,
         "HOLDS_RESIDUAL": store.residual_bytes > 0,
         "MOMENTS": store.moments,
         "STORE_BYTES": round_up(store.local_bytes(roles.multiplying_warps, constants["TILE_N"]), 128),

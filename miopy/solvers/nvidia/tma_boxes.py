@@ -9,6 +9,7 @@ from miopy.solvers.common.grid import balanced, ceil_div, round_up
 from miopy.solvers.common.sliding_window import SlidingWindow
 
 MOST_BOX_ELEMENTS = 256
+SECTOR_HALVES = 16
 # What an extent is taken for where one kernel is to serve many shapes.
 _TYPICAL_EXTENTS = ((1 << 16,), (192, 192), (16, 64, 64))
 
@@ -26,6 +27,8 @@ class Box(NamedTuple):
     blocks_w: int = 1
     block_w: int = 0
     block_lines: int = 64
+    # Whether a block's last rows are the next one's first.
+    overlaps: bool = False
 
     @property
     def lines(self) -> int:
@@ -139,3 +142,10 @@ def planes_box(extents: tuple[int, ...], rows: int) -> Box:
     """Whole blocks of 64 pixels from one long row of each image."""
     widths = (w for w in range(64, rows + 1, 64) if rows % w == 0)
     return min((Box(rows // w, 1, 1, w, 1, w) for w in widths), key=lambda box: (box.count(extents), box.n))
+
+
+def overlapping_box(rows: int) -> Box | None:
+    """From one long row, in blocks that share a sector of 16-bit results with the next."""
+    blocks, step = rows // 64, 64 - SECTOR_HALVES
+    box = Box(1, 1, 1, blocks * step, 1, blocks * step + SECTOR_HALVES, blocks_w=blocks, block_w=step, overlaps=True)
+    return box if box.loaded_w <= MOST_BOX_ELEMENTS else None

@@ -34,6 +34,8 @@ class Work(NamedTuple):
     exposed: float
     # The lines that straddle two of the cache's.
     straddling: float = 0
+    # The runs of results that start inside a sector.
+    unaligned_runs: float = 0
     # What is gathered: the rounds of loads, a work-item's pieces, and all the loads and their sectors.
     rounds: int = 0
     pieces: float = 0
@@ -79,6 +81,8 @@ class Cycles(NamedTuple):
     store: float = 0.152
     staging: float = 0.073
     tile: float = 40.6
+    # For each result that is staged once it is rounded.
+    rounded_staging: float = 0.025
     # For each result whose residual is read only when it is needed.
     residual: float = 0.81
     # For each byte in half a sector, of a result that leaves the cache.
@@ -134,9 +138,11 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
     issuing = work.steps * cost.step + (work.instructions * cost.instruction + multiplying) / groups + promoting
     gathering = work.rounds * (cost.round + cost.far_round * min(work.moved_bytes / 1e8, 1)) + work.pieces * cost.piece
     waiting = largest(work.exposed * cost.latency + work.copies * cost.copy, gathering, issuing)
-    spills = min(work.tiles * work.results * work.result_size / 5e7, 1) * (work.run_bytes < 32)
+    spills = min(work.tiles * work.results * work.result_size / 5e7, 1)
+    spills *= 1 if work.run_bytes < 32 else work.unaligned_runs * 32 / work.run_bytes
     each_byte = cost.stored_byte + cost.stored_run / work.run_bytes + spills * cost.partial_byte
-    storing = work.results * (work.result_size * each_byte + cost.store / store.width + cost.staging * store.staged)
+    staging = cost.rounded_staging if store.rounded else cost.staging * store.staged
+    storing = work.results * (work.result_size * each_byte + cost.store / store.width + staging)
 
     storing += work.results * (work.awaits_residual * cost.residual + (store.width == 1) * cost.lone_store)
     storing += work.results * work.activation * cost.activation * max(3 / (groups * roles.resident), 1)

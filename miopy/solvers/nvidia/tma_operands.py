@@ -47,6 +47,7 @@ class Source:
     # The filter's extents, and the weights' stride from one tap to the next.
     kernel: tuple[int, ...]
     w_tap: int
+    result_size: int
     # The stride phases along W that lie side by side among the columns.
     column_phases: int = 1
     # Whether a line of local memory is 64 pixels of one channel.
@@ -80,8 +81,9 @@ def sources_of(problem: ConvProblem, device: Device) -> dict[int, Source]:
         shared = replace(along_w.phases[0], first_tap=first_tap)
         along_w = replace(along_w, phases=(shared,), filter_step=-phases, result_stride=phases)
         window = replace(window, slides=(*window.slides[:2], along_w))
+    kernel = tuple(axis.taps for axis in geometry.axes)
     plain = Source(
-        Plan(), name, _flat(window), tuple(axis.taps for axis in geometry.axes), geometry.w.spatial[2], phases
+        Plan(), name, _flat(window), kernel, geometry.w.spatial[2], dtypes.size_of(problem.out_dtype), phases
     )
     sources = {}
     takes_boxes = window.padding_mode == "zeros" and all(slide.step <= MOST_STEP for slide in window.slides)
@@ -174,7 +176,7 @@ def _unfolded(problem: ConvProblem, device: Device) -> Source | None:
         padding_mode="zeros",
     )
     aligned = with_tma_strides(_flat(dense), size)
-    return Source(plan, buffer, aligned, (1, 1, 1), 1) if aligned else None
+    return Source(plan, buffer, aligned, (1, 1, 1), 1, dtypes.size_of(problem.out_dtype)) if aligned else None
 
 
 def weights_in_place(source: Source, dtype: str) -> Weights | None:

@@ -158,7 +158,7 @@ class Pipeline:
         weight_line = 128 if self.weights.transposed else config.line_bytes
         lines = 0 if source.gathering_warps else box.lines
         exposed = 0 if source.gathering_warps else 1 / (rings.pixel_stages - 1)
-        result_size = 4 if config.splits > 1 else dtypes.size_of(self.problem.out_dtype)
+        result_size = 4 if config.splits > 1 else source.result_size
         if store.along_rows:
             run = min(box.w, 64 if box.group_lines == 8 else 8)
         elif window.result.channel == 1:
@@ -189,6 +189,7 @@ class Pipeline:
             copied_bytes=lines * config.line_bytes + weight_taps * self.tap_bytes,
             exposed=exposed if rings.stationary else max(exposed, steps / (rings.weight_stages - 1)),
             straddling=lines * pixel_share + weight_taps * self.tap_bytes / weight_line * weight_share,
+            unaligned_runs=tma_cost.straddling_share(32, window.filters * result_size) * store.across_channels,
             longest=window.patch / window.channels / max(window.mean_taps, 1e-3),
             promotes=self.promotes,
             activation=activation_slots(self.problem) * (config.splits == 1),
@@ -292,9 +293,8 @@ def pipeline_of(problem: ConvProblem, device: Device, source: Source, config: Co
     box = box_of(source, device.shapes_vary, config.tile_m, config.halo, config.square)
     if weights is None or box is None:
         return None
-    result_size = 4 if config.splits > 1 else dtypes.size_of(problem.out_dtype)
+    result_size = 4 if config.splits > 1 else source.result_size
     is_rows = weights.filter == math.prod(source.kernel) * weights.tap or source.kernel == (1, 1, 1)
     can_deal = not weights.transposed and is_rows and (config.pack or source.window.channels * size % line == 0)
-    return Pipeline(
-        problem, device, config, source, weights, box, roles, store_of(source, box, config, result_size, bool(can_deal))
-    )
+    store = store_of(source, box, config, result_size, bool(can_deal), problem.residual)
+    return Pipeline(problem, device, config, source, weights, box, roles, store)

@@ -9,6 +9,10 @@ from miopy.solvers.nvidia.tma_boxes import Box
 from miopy.solvers.nvidia.tma_operands import Source
 from miopy.solvers.space import Config
 
+# Storing decides the time of a 1x1 up to so many channels, if its results outgrow the cache.
+_FEW_CHANNELS, CACHED_RESULTS = 128, 16 << 20
+_LONG_PLANE = 1024
+
 
 @functools.lru_cache(maxsize=512)
 def box_of(source: Source, shapes_vary: bool, rows: int, halo: int, square: int) -> Box | None:
@@ -16,6 +20,8 @@ def box_of(source: Source, shapes_vary: bool, rows: int, halo: int, square: int)
     extents = tma_boxes.extents_of(window, shapes_vary)
     if source.in_planes:
         return None if square else tma_boxes.planes_box(extents, rows)
+    if not shapes_vary and _waits_for_partial_sectors(source):
+        return None if square else tma_boxes.overlapping_box(rows)
     most = 1 << 16 if source.gathering_warps else tma_boxes.MOST_BOX_ELEMENTS
     limits = (most, *(most // slide.step for slide in window.slides))
     # With channels first, memory is read or written a row of the box at a time.
@@ -26,7 +32,15 @@ def box_of(source: Source, shapes_vary: bool, rows: int, halo: int, square: int)
     )
 
 
-def store_of(source: Source, box: Box, config: Config, size: int, can_deal: bool) -> Store:
+def _waits_for_partial_sectors(source: Source) -> bool:
+    """Whether a third more multiplying is worth it, to store long planes that start inside a sector in whole ones."""
+    window = source.window
+    plane, is_row = window.result.channel, window.is_pointwise and window.slides[2].count == window.result.channel
+    is_unaligned = is_row and source.result_size == 2 and plane % tma_boxes.SECTOR_HALVES > 0 and plane >= _LONG_PLANE
+    return is_unaligned and window.channels <= _FEW_CHANNELS and window.pixels * window.filters > CACHED_RESULTS
+
+
+def store_of(source: Source, box: Box, config: Config, size: int, can_deal: bool, has_residual: bool) -> Store:
     window, most, along_w = source.window, min(16 // size, 8), source.window.slides[2]
     if window.result.channel == 1 or source.column_phases > 1:
         across = source.column_phases == 1
@@ -37,4 +51,5 @@ def store_of(source: Source, box: Box, config: Config, size: int, can_deal: bool
         return Store()
     straddles = box.block_w == 0 and box.lines > box.loaded_w
     width = widest(most, along_w.result_size, box.w, box.loaded_w if straddles else 0)
-    return Store(width, staged=width > 1, along_rows=width > 1)
+    rounded = width > 1 and size == 2 and not has_residual
+    return Store(width, staged=width > 1, along_rows=width > 1, rounded=rounded)

@@ -16,9 +16,16 @@ _MOST_WHOLE = 128
 
 
 def transpose_launch(
-    buffers: tuple[str, str], dtype: str, batch: Run, columns: Run, rows: Axis, padded_rows: int, device: Device
+    buffers: tuple[str, str],
+    dtype: str,
+    batch: Run,
+    columns: Run,
+    rows: Axis,
+    padded_rows: int,
+    device: Device,
+    first: int = 0,
 ) -> Launch:
-    """The target's `rows` are contiguous, with zeros up to `padded_rows`."""
+    """From the source's element `first` on. The target's `rows` are contiguous, with zeros up to `padded_rows`."""
     assert isinstance(rows.extent, int)
     size = dtypes.size_of(dtype)
     (count, source_batch, target_batch), (width, source_column, target_column) = batch, columns
@@ -34,7 +41,7 @@ def transpose_launch(
         else balanced(ceil_div(padded_rows, band), most_rows // band) * band
     )
 
-    reading = [source_batch] * (count > 1)
+    reading = [first, *[source_batch] * (count > 1)]
     if tile_columns == width == rows.stride:
         reading += [rows.extent * width, tile_rows * width]
     else:
@@ -65,28 +72,30 @@ def transpose_launch(
             "ROWS": rows.extent,
             "PADDED_ROWS": padded_rows,
             "COLUMNS": width,
+            "SOURCE_FIRST": first,
             "SOURCE_BATCH": source_batch,
             "SOURCE_ROW": rows.stride,
             "SOURCE_COLUMN": source_column,
             "TARGET_BATCH": target_batch,
             "TARGET_COLUMN": target_column,
         },
-        wide=moved // size >= WIDE_ELEMENTS,
+        wide=max(moved // size, first + count * source_batch + rows.extent * rows.stride) >= WIDE_ELEMENTS,
         seconds=memory_seconds(device, moved * slowness) + 1e-6,
     )
 
 
 def channels_last(
-    name: str, dtype: str, shape: tuple[int, ...], strides: Strides, device: Device
+    name: str, dtype: str, shape: tuple[int, ...], strides: Strides, device: Device, first: int = 0
 ) -> tuple[Plan, str, Strides]:
-    """A copy of a dense tensor of `shape` (N, C, D, H, W), in which each pixel is a multiple of 16 bytes."""
+    """A copy of `shape` (N, C, D, H, W) from dense planes, in which each pixel is a multiple of 16 bytes."""
     batch, channels, depth, height, width = shape
     size, pixels, target = dtypes.size_of(dtype), depth * height * width, f"{name}_channels_last"
     pitch = round_up(channels, 16 // size)
     images: Run = (batch, strides.outer, pixels * pitch)
     columns: Run = (pixels, strides.spatial[2], pitch)
-    if strides.channel == 1:
+    if strides.channel == 1 and strides.outer == pixels * channels:
         images, columns = (1, 0, 0), (batch * pixels, channels, pitch)
-    launch = transpose_launch((name, target), dtype, images, columns, Axis(channels, strides.channel), pitch, device)
+    rows = Axis(channels, strides.channel)
+    launch = transpose_launch((name, target), dtype, images, columns, rows, pitch, device, first)
     copied = Strides(pixels * pitch, 1, (height * width * pitch, width * pitch, pitch))
     return Plan((launch,), {target: batch * pixels * pitch * size}), target, copied

@@ -3,39 +3,25 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from miopy import dtypes, layouts
+from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Plan, renamed
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import split_k
-from miopy.solvers.common.cost import least_bytes
-from miopy.solvers.common.grid import ceil_div, round_up, widest
-from miopy.solvers.common.matrix import Axis
-from miopy.solvers.common.sliding_window import SlidingWindow, sliding_window_of
+from miopy.solvers.common.epilogue import Epilogue
+from miopy.solvers.common.grid import ceil_div, fill_zero, joined, round_up, widest
+from miopy.solvers.common.sliding_window import sliding_window_of
 from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost
+from miopy.solvers.nvidia.gradient_operands import OHWI, Operands, operands_of
 from miopy.solvers.nvidia.specialised import Roles, Store
-from miopy.solvers.nvidia.tma_operands import MOST_STEP, tma_strides, with_source
-from miopy.solvers.nvidia.transposing import Run, channels_last, transpose_launch
+from miopy.solvers.nvidia.tma_operands import MOST_STEP
 from miopy.solvers.space import Config, Space, covering
 
 _TILES_N = (16, 32, 64, 96, 128, 160, 192, 256)
 _SPLITS = sorted({*range(1, 23), 24, 26, 29, 33, 37, 44, 52, 66, 88, 132, 264})
-_OHWI = "w_channels_last"
-
-
-class _Operands(NamedTuple):
-    """dy and x with their channels last, after the launches of `before`. `after` gives the result its layout."""
-
-    before: Plan
-    buffers: tuple[str, str]
-    window: SlidingWindow
-    after: Plan
-    elements: int
-    moved_bytes: float
 
 
 class WeightGradientTma(Solver):
@@ -62,7 +48,7 @@ class WeightGradientTma(Solver):
         return Traits(padded_filters=True)
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
-        operands = _operands(problem, device)
+        operands = operands_of(problem, device)
         window = operands.window
         choices = {
             "blocks": (1, 2, 3, 4, 5, 7),
@@ -83,7 +69,7 @@ class WeightGradientTma(Solver):
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[tuple[float, Config]]:
         """The legal configs that the cost model could favour, with its seconds for each."""
-        choices, operands = dict(self.space(problem, device).choices), _operands(problem, device)
+        choices, operands = dict(self.space(problem, device).choices), operands_of(problem, device)
         splits, window, found = choices.pop("splits"), operands.window, []
         choices["line_bytes"] = (128 if round_up(window.channels, 64) <= 1.15 * round_up(window.channels, 32) else 64,)
         choices["tile_n"] = [tile for tile in choices["tile_n"] if tile >= min(window.filters, 64)]
@@ -97,7 +83,7 @@ class WeightGradientTma(Solver):
             for count in {max(each for each in splits if each <= max(most, 1)) for most in filling}:
                 if split := _tiling(problem, device, Config(config, splits=count)):
                     summing = split_k.seconds(device, operands.elements, count)
-                    found.append((tma_cost.seconds(split.work(), device) + summing, split.config))
+                    found.append((len(operands.parts) * tma_cost.seconds(split.work(), device) + summing, split.config))
         return found
 
     def work(self, problem: ConvProblem, device: Device, config: Config) -> tma_cost.Work:
@@ -106,7 +92,7 @@ class WeightGradientTma(Solver):
         return tiling.work()
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        operands, tiling = _operands(problem, device), _tiling(problem, device, config)
+        operands, tiling = operands_of(problem, device), _tiling(problem, device, config)
         assert tiling is not None
         window = operands.window
         constants = window.filter_constants() | {name.upper(): config[name] for name in ("tile_n", "line_bytes")}
@@ -121,58 +107,54 @@ class WeightGradientTma(Solver):
             "SLOT_BYTES": tiling.slot_bytes,
             "STAGES": tiling.stages,
         }
-        multiplying = specialised.plan(
-            "weight_gradient_tma",
-            operands.buffers,
-            problem.dtype,
-            device,
-            tiling.roles,
-            tiling.store,
-            split_k.epilogue_for(problem, config.splits),
-            tiles=tiling.tiles,
-            transposed=(True, True),
-            constants=constants,
-            sizes=window.sizes() | {"SPLITS": config.splits, "SPLIT_STRIDE": operands.elements},
-            context={},
-            wide=window.wide,
-            seconds=tma_cost.seconds(tiling.work(), device),
+        # Parts add their sums to those of the parts before.
+        in_parts, seconds = len(operands.parts) > 1, tma_cost.seconds(tiling.work(), device)
+        adding = Epilogue.raw(split_k.BUFFER, problem.accumulator, adding=True)
+        multiplying = joined(
+            part.copying
+            + specialised.plan(
+                "weight_gradient_tma",
+                part.buffers,
+                problem.dtype,
+                device,
+                tiling.roles,
+                tiling.store,
+                adding if in_parts else split_k.epilogue_for(problem, config.splits),
+                tiles=tiling.tiles,
+                transposed=(True, True),
+                constants=constants,
+                sizes=part.window.sizes()
+                | {"SPLITS": config.splits, "SPLIT_STRIDE": operands.elements}
+                | dict(zip(("DY_FIRST", "X_FIRST"), part.firsts, strict=True)),
+                context={},
+                wide=window.wide,
+                seconds=seconds * (part.window.pixels / window.pixels if in_parts else 1),
+            )
+            for part in operands.parts
         )
+        if in_parts:
+            clearing = fill_zero(split_k.BUFFER, problem.accumulator, config.splits * operands.elements, device)
+            multiplying = Plan((clearing,)) + _sharing_kernels(multiplying)
         summing = split_k.reduced(multiplying, problem, device, config.splits)
-        return operands.before + (renamed(summing, "w", _OHWI) if operands.after.launches else summing) + operands.after
+        return (renamed(summing, "w", OHWI) if operands.after.launches else summing) + operands.after
 
 
-@functools.lru_cache(maxsize=64)
-def _operands(problem: ConvProblem, device: Device) -> _Operands:
-    window, plan, buffers, strides = sliding_window_of(problem), Plan(), [], []
-    for name, channels, given, sizes in (
-        ("y", window.filters, window.result, [slide.result_size for slide in window.slides]),
-        ("x", window.channels, window.source, [slide.source_size for slide in window.slides]),
-    ):
-        if tma_strides((window.batch, *sizes), given, 2) is None:
-            copying, name, given = channels_last(name, problem.dtype, (window.batch, channels, *sizes), given, device)
-            plan += copying
-        buffers.append(name)
-        strides.append(tma_strides((window.batch, *sizes), given, 2))
-    assert strides[0] is not None and strides[1] is not None
-    slides = (replace(slide, result_stride=step) for slide, step in zip(window.slides, strides[0].spatial, strict=True))
-    window = with_source(replace(window, result=strides[0], slides=tuple(slides)), strides[1])
-
-    elements, taps, channels = problem.elements_of("w"), round(window.mean_taps), window.channels
-    oihw, ohwi, _ = layouts.weight_layouts(len(problem.stride))
-    after = Plan()
-    if problem.weight_layout != ohwi and (problem.weight_layout != oihw or min(taps, channels) > 1):
-        batch: Run = (window.filters, window.patch, window.patch)
-        columns, rows = (channels, 1, taps), Axis(taps, channels)
-        if problem.weight_layout != oihw:
-            batch, columns, rows = (1, 0, 0), (window.patch, 1, window.filters), Axis(window.filters, window.patch)
-        launch = transpose_launch((_OHWI, "w"), problem.out_dtype, batch, columns, rows, columns[2], device)
-        after = Plan((launch,), {_OHWI: problem.bytes_of("w")})
-    return _Operands(plan, (buffers[0], buffers[1]), window, after, elements, least_bytes(problem))
+def _sharing_kernels(plan: Plan) -> Plan:
+    """The sizes in which launches on the same buffers differ arrive at run time."""
+    firsts = {launch.buffers: launch for launch in reversed(plan.launches)}
+    return plan.with_run_time_sizes(
+        {
+            (launch.kernel, name)
+            for launch in plan.launches
+            for name, size in launch.sizes.items()
+            if size != firsts[launch.buffers].sizes[name]
+        }
+    )
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    operands: _Operands
+    operands: Operands
     config: Config
     roles: Roles
     store: Store
@@ -242,7 +224,7 @@ def _tiling(problem: ConvProblem, device: Device, config: Config) -> _Tiling | N
     roles = specialised.roles_of(config.warps_m, 0, config.resident, config.blocks * config.tile_n // 2, config.tile_n)
     if roles is None:
         return None
-    operands = _operands(problem, device)
+    operands = operands_of(problem, device)
     window = operands.window
     inner = tuple(slide.most_taps if axis >= 3 - config.halo else 1 for axis, slide in enumerate(window.slides))
     atoms, per_block = config.warps_m // 4 * config.blocks * 128 // config.line_bytes, 128 // config.line_bytes
@@ -255,9 +237,9 @@ def _tiling(problem: ConvProblem, device: Device, config: Config) -> _Tiling | N
     limits = tuple(tma_boxes.MOST_BOX_ELEMENTS // step for step in (1, *(slide.step for slide in window.slides)))
     if (box := _box(tma_boxes.extents_of(window, device.shapes_vary), limits, reaches, config.pixels)) is None:
         return None
-    size = 4 if config.splits > 1 else dtypes.size_of(problem.out_dtype)
+    size = 4 if config.splits > 1 or len(operands.parts) > 1 else dtypes.size_of(problem.out_dtype)
     width = widest(min(16 // size, 8), window.channels)
-    store = Store(width, staged=width > 1, along_rows=width > 1)
+    store = Store(width, staged=width > 1, along_rows=width > 1, rounded=width > 1 and size == 2)
     room, loaded = (
         specialised.room_for_slots(device, roles, store, config.tile_n),
         tuple(map(sum, zip(box, reaches, strict=True))),

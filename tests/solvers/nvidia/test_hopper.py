@@ -7,8 +7,10 @@ from hypothesis import given, settings
 import miopy
 from miopy import dtypes, reference
 from miopy.bench import workload
+from miopy.kernels import render
 from miopy.search.candidates import DEFAULT_WORKSPACE_LIMIT
 from miopy.solvers import registry
+from miopy.solvers.nvidia import gradient_operands, tma_tiles
 from tests.helpers.hopper import random_case
 from tests.helpers.strategies import generators
 from tests.helpers.support import check_solver, disguised, make_problem, random_tensors, run_solver
@@ -67,6 +69,59 @@ def test_each_way_of_loading(hopper, case):
     problem, config = CASES[case]
     solver = registry.solvers()["WeightGradientTma" if problem.result == "w" else "ImplicitGemmHalo"]
     check_solver(hopper, problem, solver, miopy.Config(config))
+
+
+@pytest.mark.parametrize(
+    ("width", "settings"),
+    [(24, {"scale": True, "bias": True, "activation": "prelu"}), (20, {"dtype": "bfloat16"}), (22, {"bias": True})],
+)
+def test_rows_are_rounded_before_they_change_lanes(hopper, width, settings):
+    problem = make_problem((2, 32, 7, width), (41, 32, 3, 3), padding=1, **{"dtype": "float16"} | settings)
+    solver, config = registry.solvers()["ImplicitGemmHalo"], miopy.Config(HALO, tile_n=48, halo=0, square=0, pack=1)
+    config = miopy.Config(config, reading=1)
+    assert solver.pipeline(problem, hopper.device, config).store.rounded
+    check_solver(hopper, problem, solver, config)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "taps", "reading", "settings"),
+    [((1, 8, 18, 240), 2, 2, {"bias": True}), ((2, 32, 34, 31), 1, 3, EPILOGUE), ((1, 32, 33, 33), 1, 1, {})],
+)
+def test_planes_that_start_inside_a_sector(hopper, monkeypatch, x_shape, taps, reading, settings):
+    monkeypatch.setattr(tma_tiles, "CACHED_RESULTS", 0)
+    problem = make_problem(x_shape, (40, x_shape[1], taps, taps), stride=taps, dtype="float16", **settings)
+    solver, config = registry.solvers()["ImplicitGemmHalo"], miopy.Config(HALO, halo=0, square=0, pack=1)
+    config = miopy.Config(config, reading=reading)
+    assert solver.pipeline(problem, hopper.device, config).box.overlaps
+    check_solver(hopper, problem, solver, config)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "channels_last", "settings"),
+    [
+        ((7, 16, 6, 8), (16, 16, 3, 3), False, {"padding": 1}),
+        ((2, 8, 3, 21, 7), (16, 8, 3, 3, 3), False, {"padding": 1, "stride": (1, 2, 1)}),
+        ((1, 3, 2, 900), (16, 3, 1, 5), True, {"padding": [(0, 0), (400, 2)], "dilation": 2}),
+    ],
+    ids=["images", "slabs", "only_x_is_copied"],
+)
+def test_a_gradient_copies_large_operands_in_parts(hopper, monkeypatch, x_shape, w_shape, channels_last, settings):
+    monkeypatch.setattr(gradient_operands, "MOST_COPIED_BYTES", 8192)
+    problem = make_problem(x_shape, w_shape, channels_last, dtype="float16", direction="backward_weights", **settings)
+    assert len(gradient_operands.operands_of(problem, hopper.device).parts) > 2
+    check_solver(hopper, problem, registry.solvers()["WeightGradientTma"])
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape"),
+    [((9, 256, 240, 360), (256, 256, 3, 3)), ((1, 128, 11, 720, 1280), (128, 128, 3, 3, 3))],
+)
+def test_a_large_gradient_with_channels_first_keeps_to_the_usual_workspace(x_shape, w_shape):
+    problem = make_problem(x_shape, w_shape, padding=1, dtype="bfloat16", direction="backward_weights")
+    finder = disguised(miopy.Handle(find_mode="fast"), **vars(H100))._engine.finder
+    choice = finder.heuristics(problem, DEFAULT_WORKSPACE_LIMIT).first_choice()
+    assert choice.solver.name == "WeightGradientTma"
+    assert len({render(launch, H100) for launch in choice.plan.launches}) <= 8
 
 
 @settings(max_examples=max(settings().max_examples // 4, 1))
