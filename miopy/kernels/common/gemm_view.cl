@@ -25,8 +25,11 @@ INLINE Block locate_block(Sizes *run_time, uindex_t id, int block_m, int block_n
 {% set sides = [("row", "GEMM_M", "block_m"), ("column", "GEMM_N", "block_n")] %}
 {% for side, EXTENT, step in (sides | reverse if view.channels_are_n else sides) %}
     block.{{ side }} = peel(&id, CEIL_DIV({{ EXTENT }}, {{ step }})) * {{ step }};
-{% endfor %}
+{# With channels last, the groups of a pixel share its cache lines. #}
+{% if loop.first == (view.channels_last and not view.pixels_are_k and not device.is_cpu) %}
     block.group = peel(&id, GROUPS);
+{% endif %}
+{% endfor %}
 {% if not phase_first %}
     run_time->phase = sizes.phase = peel(&id, PHASES);
 {% endif %}

@@ -7,6 +7,8 @@ from miopy.problem import ConvProblem
 
 # What a CPU spends on starting one work-item.
 _ITEM_CYCLES = 200
+# What a GPU's compute unit spends on storing an element that is alone in its sector.
+LONE_STORE_CYCLES = 3.3
 
 
 def compute_seconds(device: Device, flops: float, efficiency: float) -> float:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from miopy import dtypes
 from miopy.device import Device
-from miopy.plan import Launch, Size, per_phase
+from miopy.plan import Launch, Size, per_phase, values_of
 from miopy.solvers.common.cost import memory_seconds
 from miopy.solvers.common.gemm_view import GemmView, Operand
 from miopy.solvers.common.geometry import WIDE_ELEMENTS
 from miopy.solvers.common.grid import item_launch, round_up, widest
-from miopy.solvers.common.matrix import Axis, Index, Matrix, Side, divides
+from miopy.solvers.common.matrix import Axis, Index, Matrix, Side
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def gather_launch(
         ),
         run,
     )
-    adjacent = source.vector_width(side, width) == width and divides(width, outer if side == "outer" else view.gemm_k)
+    piece = widest(source.vector_width(side, width), *values_of(outer if side == "outer" else view.gemm_k))
     items = target.elements // width
     sizes: dict[str, Size] = {"ITEMS": items, "OUTER": layout.padded_outer, "INNER": layout.gemm_k, "RUN": run}
     sizes |= {"SOURCE_OUTER": outer, "SOURCE_INNER": view.gemm_k, "GROUPS": view.groups, "PHASES": view.phases}
@@ -60,11 +60,11 @@ def gather_launch(
         (source.buffer, target.buffer),
         device,
         items,
-        constants={"WIDTH": width, "ALONG_INNER": side == "inner", "SOURCE_ADJACENT": adjacent},
+        constants={"WIDTH": width, "ALONG_INNER": side == "inner", "PIECE": piece},
         sizes=sizes | source.sizes("SOURCE") | target.sizes("TARGET"),
         context={"source": source, "target": target, "padding_mode": view.padding_mode},
         wide=view.wide or target.elements >= WIDE_ELEMENTS,
-        seconds=memory_seconds(device, bytes_of(target) * (2 if adjacent and width > 2 else 5)),
+        seconds=memory_seconds(device, bytes_of(target) * (2 if piece == width > 2 else 5)),
     )
 
 

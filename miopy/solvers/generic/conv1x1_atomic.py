@@ -16,6 +16,8 @@ from miopy.solvers.space import Config, Space, at_most, covering
 
 _ITEM_EXTENTS = (1, 2, 4, 8, 16)
 _SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+# A GPU's wait for one step's operands.
+_STEP_SECONDS = 3e-7
 
 
 class Conv1x1Atomic(Solver):
@@ -74,6 +76,7 @@ def _launch(view: GemmView, device: Device, config: Config, target: Epilogue) ->
     atomic_bytes = view.result_elements * config.splits * (160 if device.is_cpu else 12)
     # A GPU's work-items read their operands by the element, each from a sector of its own.
     read_bytes = 0 if device.is_cpu else 16 * (view.a.elements + view.b.elements)
+    waiting = 0 if device.is_cpu else _STEP_SECONDS * view.mean_k / (config.splits * config.depth_step)
     return Launch(
         "conv1x1_atomic",
         (view.a.buffer, view.b.buffer, target.buffer),
@@ -84,5 +87,6 @@ def _launch(view: GemmView, device: Device, config: Config, target: Epilogue) ->
         context={"view": view, "epilogue": target},
         wide=view.wide,
         seconds=compute_seconds(device, flops, 0.05 if device.is_cpu else 0.15)
-        + memory_seconds(device, atomic_bytes + read_bytes),
+        + memory_seconds(device, atomic_bytes + read_bytes)
+        + waiting,
     )

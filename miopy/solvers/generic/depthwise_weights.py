@@ -4,6 +4,7 @@ from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.common import split_k
+from miopy.solvers.common.cost import LONE_STORE_CYCLES, gpu_cycle_seconds
 from miopy.solvers.common.grid import balanced, ceil_div, item_launch
 from miopy.solvers.common.sliding_window import SlidingWindow, sliding_window_of
 from miopy.solvers.generic.depthwise_cost import rough_seconds
@@ -33,6 +34,8 @@ def gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:
     idle = max(device.compute_units * (1 if device.is_cpu else 512) / items, 1)
     # Measured against the other solvers' estimates on an H100.
     slowness = 1 if device.is_cpu or problem.result == "b" else 1.5 if across else 3
+    # Its lanes' channels lie a filter apart.
+    lone_stores = 0 if device.is_cpu or not across or window.w_filter == 1 else splits * problem.elements_of("w")
     launch = item_launch(
         "depthwise_weights",
         (*problem.operands, *epilogue.buffers),
@@ -53,6 +56,7 @@ def gradient_plan(problem: ConvProblem, device: Device, config: Config) -> Plan:
             "epilogue": epilogue,
         },
         wide=window.wide,
-        seconds=rough_seconds(problem, window, device, config) * idle * slowness,
+        seconds=rough_seconds(problem, window, device, config) * idle * slowness
+        + lone_stores * LONE_STORE_CYCLES * gpu_cycle_seconds(device) / device.compute_units,
     )
     return split_k.reduced(Plan((launch,)), problem, device, splits)

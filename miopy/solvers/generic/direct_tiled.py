@@ -7,7 +7,7 @@ from miopy.device import Device
 from miopy.plan import Launch, Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver
-from miopy.solvers.common.cost import compute_seconds, traffic_seconds
+from miopy.solvers.common.cost import LONE_STORE_CYCLES, compute_seconds, gpu_cycle_seconds, traffic_seconds
 from miopy.solvers.common.direct_general import border_plan
 from miopy.solvers.common.epilogue import epilogue_of
 from miopy.solvers.common.grid import balanced, ceil_div, round_up
@@ -17,6 +17,8 @@ from miopy.solvers.space import Config, Space, covering
 NO_STAGING, SAME_ITEMS, EXTRA_ITEMS = range(3)
 # Multiply-adds in one unrolled body; more would take long to compile.
 _MOST_UNROLLED = 4096
+# A GPU's compute unit's, for each element that it stages, and each result of a vector that is not aligned.
+_STAGING_CYCLES, _UNALIGNED_CYCLES = 0.28, 0.4
 
 
 class DirectTiled(Solver):
@@ -138,7 +140,7 @@ def _allows(window: SlidingWindow, device: Device, accumulator: str, config: Con
 
 
 def _seconds(problem: ConvProblem, window: SlidingWindow, device: Device, config: Config, groups: int) -> float:
-    (depth, _, width), traffic = window.slides, traffic_seconds(problem, device)
+    (depth, height, width), traffic = window.slides, traffic_seconds(problem, device)
     flops = 2 * groups * math.prod(_tile(config)) * config.filter_block * window.channels * window.mean_taps
     if device.is_cpu:
         return compute_seconds(device, flops, _efficiency(window, device, config)) + traffic
@@ -147,9 +149,15 @@ def _seconds(problem: ConvProblem, window: SlidingWindow, device: Device, config
         device.architecture.lanes / _group_size(window, device, config), 1
     )
     # A work-group waits for each channel's loads in turn, and then for its weights.
-    waiting = window.channels * (9e-8 * depth.most_taps + 1e-8 * window.mean_taps * config.filter_block)
+    (tile_h, tile_w), cycle = _tile(config), gpu_cycle_seconds(device) / device.compute_units
+    staged = depth.most_taps * height.span(tile_h) * width.span(tile_w)
+    loads = max(staged / _group_size(window, device, config), depth.most_taps)
+    waiting = window.channels * (9e-8 * loads + 1e-8 * window.mean_taps * config.filter_block)
+    waiting = max(waiting, groups * window.channels * staged * _STAGING_CYCLES * cycle)
     # With channels last it uses only its own group's part of a sector.
     traffic *= max(min(width.source_stride, 8) / window.channels, 1)
+    storing = LONE_STORE_CYCLES if width.result_stride > 1 else _UNALIGNED_CYCLES * bool(width.count % config.width)
+    traffic += window.pixels * window.result_channels * storing * cycle
     return max(compute_seconds(device, flops, _efficiency(window, device, config)), waiting) + traffic + 8e-7
 
 

@@ -15,6 +15,8 @@ from miopy.solvers.space import Config, Space, combinations, covering
 
 _TILES_M = (16, 32, 64, 128, 192, 256)
 _TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 192, 256)
+# For each work-item.
+_MOST_GATHERED_LINES = 1.25
 
 
 def space(product: Product) -> Space:
@@ -93,10 +95,13 @@ def _is_out_of_step(product: Product, config: Config) -> bool:
 
 
 def _is_cramped(product: Product, config: Config) -> bool:
-    """Many small work-groups at the very limit of their registers spill, and run at half the speed."""
-    resident = product.resident(config)
+    """Many small work-groups at the limit of their registers, or items that gather very much, ran at half the speed."""
+    resident, variant = product.resident(config), product.variant(config)
+    lines = max(0 if variant.a.piece else config.tile_m, 0 if variant.b.piece else config.tile_n)
+    if lines > _MOST_GATHERED_LINES * product.group_size(config):
+        return True
     most = tensor_cores.most_registers(product.group_size(config), resident)
-    return resident > 4 and product.registers(config) > 0.95 * most
+    return resident > 4 and product.registers(config) > (0.85 if lines else 0.95) * most
 
 
 @functools.lru_cache(maxsize=64)

@@ -12,6 +12,11 @@ from tools.fit import H100
     ("x_shape", "w_shape", "channels_last", "settings", "slow"),
     [
         ((1, 32, 384, 384), (1, 32, 1, 1), True, {}, "Conv1x1Atomic"),
+        ((64, 18, 1, 1), (72, 18, 1, 1), False, {}, "Conv1x1Atomic"),
+        ((1, 32, 518, 518), (1, 32, 1, 1), True, {"direction": "backward_data"}, "DirectTiled"),
+        ((1, 32, 518, 518), (1, 32, 1, 1), False, {"direction": "backward_data"}, "DirectTiled"),
+        ((8, 32, 518, 518), (1, 32, 1, 1), False, {}, "DirectTiled"),
+        ((1, 64, 480, 640), (1, 64, 3, 3), False, {}, "DirectTiled"),
         ((64, 512, 28, 28), (512, 1, 3, 3), False, {"groups": 512, "direction": "backward_weights"}, "Depthwise"),
         ((64, 256, 14, 14), (256, 1, 1, 1), False, {"groups": 256}, "DepthwiseSequence"),
         ((1, 768, 7, 7), (768, 16, 3, 3), False, {"groups": 48, "direction": "backward_data"}, "DirectTiled"),
