@@ -199,7 +199,8 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
         }
         // Located afresh, or the offsets of start_tile would take up registers all through the loop.
         const Tile done = enter_tile(&sizes, unknown(number));
-        store_tile(accumulators, result, sizes, done, room{{ ", lanes" * (MOMENTS or ROUNDED) }}{{ ", &moments" * MOMENTS }});
+        store_tile(accumulators, result, sizes, done, room{{ ", lanes" * (MOMENTS or ROUNDED) }}
+                   {{- ", &moments" * MOMENTS }});
 {% if MOMENTS %}
         const index_t image = IMAGES > 1 ? done.n : 0;
         const index_t next =

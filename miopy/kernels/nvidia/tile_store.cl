@@ -162,7 +162,8 @@ INLINE Vector stepped(acc_t *accumulators, Result result, local uchar *room, Spo
 {% endif %}
 
 INLINE void store_tile(acc_t accumulators[WARP_M][TILE_N / 2], Result result, Sizes sizes, Tile tile,
-                       local uchar *room{{ ", Warp warp" * (MOMENTS or ROUNDED) }}{{ ", Moments *moments" * MOMENTS }}) {
+                       local uchar *room{{ ", Warp warp" * (MOMENTS or ROUNDED) }}
+                       {{- ", Moments *moments" * MOMENTS }}) {
     FOR_EACH_ACCUMULATOR(m, i) pin_accumulator(&accumulators[m][i]);
     {{ "AWAIT_COPIES(0);" if epilogue.steps else "" }}
     {{ "widen_bias(terms_in(room, result).bias, sizes, tile);" if narrow_bias else "" }}

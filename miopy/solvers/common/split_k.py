@@ -16,6 +16,8 @@ BUFFER = "split_k"
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _LEAST_K = 16
 _MOST_ELEMENTS = 2**24
+# On a GPU, so many work-items share an element's copies, and each adds one in about this time.
+_MOST_SLICES, _ADDING_SECONDS = 16, 4.5e-8
 
 
 def fit(elements: int, splits: int) -> bool:
@@ -32,7 +34,8 @@ def choices(view: GemmView, least_k: int = _LEAST_K) -> list[int]:
 
 
 def seconds(device: Device, elements: int, splits: int) -> float:
-    return memory_seconds(device, 4 * elements * (splits + 1)) if splits > 1 else 0
+    waiting = 0 if device.is_cpu else splits / _MOST_SLICES * _ADDING_SECONDS
+    return max(memory_seconds(device, 4 * elements * (splits + 1)), waiting) if splits > 1 else 0
 
 
 def epilogue_for(problem: ConvProblem, splits: int) -> Epilogue:
@@ -55,7 +58,12 @@ def reduction_plan(problem: ConvProblem, device: Device, splits: int) -> Plan:
     width = widest(device.vector_width if device.is_cpu else 4, channels if stride == 1 else stride)
     items = elements // width
     slices = 1
-    while not device.is_cpu and slices < 16 and 8 * slices <= splits and items * slices < 1024 * device.compute_units:
+    while (
+        not device.is_cpu
+        and slices < _MOST_SLICES
+        and 8 * slices <= splits
+        and items * slices < 1024 * device.compute_units
+    ):
         slices *= 2
     launch = item_launch(
         "split_k",

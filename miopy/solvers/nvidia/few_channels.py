@@ -78,6 +78,8 @@ class FewChannels(Solver):
             "UNROLLING": _steps(window) <= 40,
         }
         times = (_compute_seconds(window, device, config), traffic_seconds(problem, device))
+        # With channels first it stores runs of eight pixels, which may straddle two sectors.
+        slowness = 1 if window.result.channel == 1 else 4.5 if window.slides[2].count % 8 else 2.6
         launch = staged_tiles.launch(
             "few_channels",
             problem,
@@ -87,8 +89,7 @@ class FewChannels(Solver):
             group_size=group_size,
             constants=constants,
             sizes={"TILES": tile_count(window, config), "WALKERS": walkers},
-            seconds=device.launch_seconds
-            + (max(times) + 0.3 * min(times)) * (1 if window.result.channel == 1 else 2.6),
+            seconds=device.launch_seconds + (max(times) + 0.3 * min(times)) * slowness,
         )
         return Plan((launch,))
 

@@ -161,8 +161,10 @@ def _line_traffic(variant: Variant, tile_k: int) -> list[Traffic]:
     def traffic(matrix: Matrix, mode: LoadMode) -> Traffic:
         size, view = dtypes.size_of(matrix.dtype), variant.view
         elements = view.most_k / max(ceil_div(view.most_k, tile_k), 1)
-        nearest = abs(matrix.index(matrix.nearest_side).fastest.stride)
-        sectors = elements * min(nearest * size / 32, 1)
+        nearest = matrix.index(matrix.nearest_side).fastest
+        sectors = elements * min(abs(nearest.stride) * size / 32, 1)
+        if view.groups > 1 and view.channels_last and matrix.buffer in ("x", "y"):  # The rest is other groups'.
+            sectors = max(sectors, elements / largest(nearest.extent))
         if not mode.piece:
             return Traffic(sectors)
         strides = (
