@@ -23,7 +23,9 @@ def random_case(generator, device, most_flops=2e7):
         if direction != "backward_weights" and generator.random() < 0.5:
             settings |= {name: generator.random() < 0.5 for name in ("scale", "bias", "residual", "packed_weights")}
             settings["activation"] = pick([None, "relu", "prelu", "swish"])
-        shapes = [pick([1, 2, 5]), channels, *(pick(_SIZES[rank]) for _ in taps)], [filters, channels, *taps]
+        groups = settings["groups"] = pick([1, 1, 1, 1, 2, 3, 11])
+        sizes = [pick(_SIZES[rank]) for _ in taps]
+        shapes = [pick([1, 2, 5]), groups * channels, *sizes], [groups * filters, channels, *taps]
         try:
             problem = make_problem(*shapes, pick([False, True]), pick([None, None, 0, 1, 2]), math="tf32", **settings)
         except miopy.BadParameterError:

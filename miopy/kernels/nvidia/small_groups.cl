@@ -4,8 +4,8 @@
 // instruction, with zeros for weights that would cross groups. The warp keeps those weights in registers. A work-group
 // stages SLAB channels of the input under TILE_H x TILE_W results once, and walks over many such tiles.
 //
-// Needs a 16-bit type, as many filters as channels in a group, that number a power of two up to 32, and SLAB a
-// divisor of all the channels. Buffers are aligned to 16 bytes.
+// Needs a 16-bit type, as many filters as channels in a group, that number a power of two up to 32, and a
+// multiple of 8 channels in all. Buffers are aligned to 16 bytes.
 {% from "common/elements.cl" import wrapper with context %}
 {% from "common/epilogue.cl" import finisher, result_type with context %}
 {{ result_type(epilogue) }}
@@ -22,13 +22,17 @@
 #define WARPS_N (SLAB / 16)
 #define WARPS_M (GROUP_SIZE / 32 / WARPS_N)
 
+// The last slab may reach past them.
+INLINE bool is_channel(Sizes sizes, index_t channel) { return WHOLE_SLABS || channel < GROUPS * CHANNELS; }
+
 INLINE ushort weight(global const ushort *tap, Sizes sizes, uindex_t filter, uindex_t channel) {
-    if (filter / CHANNELS != channel / CHANNELS) return 0;
+    if (filter / CHANNELS != channel / CHANNELS || !is_channel(sizes, filter)) return 0;
     return tap[filter / CHANNELS * W_STRIDE_GROUP + filter % CHANNELS * W_STRIDE_FILTER
                + channel % CHANNELS * W_STRIDE_CHANNEL];
 }
 
-INLINE void stage_patch(shared_t patch, global const ushort *image, Sizes sizes, index_t tile_h, index_t tile_w) {
+INLINE void stage_patch(shared_t patch, global const ushort *image, Sizes sizes, index_t slab, index_t tile_h,
+                        index_t tile_w) {
     // The group's size is a multiple of CHUNKS, so an item keeps to one chunk of the slab.
     const uint chunk = (uint)get_local_id(0) % CHUNKS;
     _Pragma("unroll 2") for (uint pixel = (uint)get_local_id(0) / CHUNKS; pixel < PATCH_H * PATCH_W;
@@ -37,7 +41,7 @@ INLINE void stage_patch(shared_t patch, global const ushort *image, Sizes sizes,
         const index_t w = wrap(ORIGIN_W + tile_w * STEP_W + (index_t)(pixel % PATCH_W), SOURCE_W);
         copy_async16(patch + pixel * PIXEL_BYTES + chunk * 16,
                      image + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W + chunk * 8,
-                     within(h, SOURCE_H) & within(w, SOURCE_W));
+                     within(h, SOURCE_H) & within(w, SOURCE_W) & is_channel(sizes, slab + chunk * 8));
     }
 }
 
@@ -51,9 +55,9 @@ INLINE Tile locate_tile(Sizes sizes, uindex_t number) {
     return tile;
 }
 
-INLINE void fetch_tile(shared_t patch, global const ushort *slab, Sizes sizes, uindex_t number) {
+INLINE void fetch_tile(shared_t patch, global const ushort *source, Sizes sizes, index_t slab, uindex_t number) {
     const Tile tile = locate_tile(sizes, number);
-    if (number < TILES) stage_patch(patch, slab + tile.n * SOURCE_STRIDE_N, sizes, tile.h, tile.w);
+    if (number < TILES) stage_patch(patch, source + slab + tile.n * SOURCE_STRIDE_N, sizes, slab, tile.h, tile.w);
     commit_copies();
 }
 
@@ -67,9 +71,9 @@ KERNEL void small_groups(global const ushort *restrict source, global const usho
     const uint lane = get_local_id(0) % 32, warp_n = get_local_id(0) / 32 % WARPS_N,
                warp_m = get_local_id(0) / 32 / WARPS_N;
     uindex_t walker = get_group_id(0);
-    const index_t slab = peel(&walker, GROUPS * CHANNELS / SLAB) * SLAB, first_filter = slab + warp_n * 16;
+    const index_t slab = peel(&walker, CEIL_DIV(GROUPS * CHANNELS, SLAB)) * SLAB, first_filter = slab + warp_n * 16;
     const uint first_channel = warp_n / STEPS * STEPS * 16;
-    fetch_tile(shared_address(patches[0]), source + slab, sizes, walker);
+    fetch_tile(shared_address(patches[0]), source, sizes, slab, walker);
 
     uint2 filters[TAPS * STEPS][2];
     WARP_UNROLL for (int i = 0; i < TAPS * STEPS * 2; i++) {
@@ -87,7 +91,7 @@ KERNEL void small_groups(global const ushort *restrict source, global const usho
         const Tile tile = locate_tile(sizes, number);
         AWAIT_COPIES(0);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (BUFFERS == 2) fetch_tile(shared_address(patches[buffer ^ 1]), source + slab, sizes, number + WALKERS);
+        if (BUFFERS == 2) fetch_tile(shared_address(patches[buffer ^ 1]), source, sizes, slab, number + WALKERS);
 
         NO_UNROLL for (uint round = 0; round < TILE_PIXELS; round += WARPS_M * 16) {
             const uint first_pixel = round + warp_m * 16, named = min(first_pixel + lane % 16, (uint)TILE_PIXELS - 1);
@@ -106,7 +110,7 @@ KERNEL void small_groups(global const ushort *restrict source, global const usho
                 const index_t h = tile.h + pixel / TILE_W, column = tile.w + pixel % TILE_W,
                               filter = first_filter + lane % 4 * 4;
                 const acc_t *first = accumulators + m * 2;
-                if (pixel < TILE_PIXELS && h < RESULT_H && column < RESULT_W)
+                if (pixel < TILE_PIXELS && h < RESULT_H && column < RESULT_W && is_channel(sizes, filter))
                     finish_vector(result,
                                   tile.n * RESULT_STRIDE_N + h * RESULT_STRIDE_H + column * RESULT_STRIDE_W + filter,
                                   filter, LANE_ACCUMULATORS(first));
@@ -114,7 +118,7 @@ KERNEL void small_groups(global const ushort *restrict source, global const usho
         }
         if (BUFFERS == 1 && number + WALKERS < TILES) {
             barrier(CLK_LOCAL_MEM_FENCE);
-            fetch_tile(shared_address(patches[0]), source + slab, sizes, number + WALKERS);
+            fetch_tile(shared_address(patches[0]), source, sizes, slab, number + WALKERS);
         }
     }
 }

@@ -54,7 +54,7 @@ INLINE Spot spot_of(Sizes sizes, Tile tile, int m, int vector) {
     if (!owns_sector(tile, block_of(get_local_id(0) / 32, m), start_of(vector).x, a.offset + b.offset))
         return (Spot){ a.offset + b.offset, b.channel, false };
 {% endif %}
-    return (Spot){ a.offset + b.offset, b.channel, a.exists & b.exists };
+    return (Spot){ a.offset + b.offset, b.channel, a.exists & b.exists & (!BANDED || a.channel == b.channel) };
 }
 
 {% if STAGED and not ROUNDED %}

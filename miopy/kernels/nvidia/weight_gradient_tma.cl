@@ -4,6 +4,9 @@
 // tile are atoms: a line's channels under one tap. A slot holds X_BOXES boxes of x. With a halo, as in gemm_tma.cl, one
 // box is INNER_TAPS atoms, each from another starting line.
 //
+// A tile keeps to one band of whole groups, whose are the CHANNELS and the FILTERS. Small groups share a band, and so
+// an instruction; the products of one's channels with another's filters are not stored.
+//
 // Needs channels last. `maps` is 256 bytes of scratch for each work-group.
 {% from "common/epilogue.cl" import result_type with context %}
 {{ result_type(epilogue) }}
@@ -19,13 +22,15 @@
 #define STEPS \
     (CEIL_DIV(RESULT_W, BOX_W) * CEIL_DIV(RESULT_H, BOX_H) * CEIL_DIV(RESULT_D, BOX_D) * CEIL_DIV(BATCH, BOX_N))
 
-typedef struct { index_t filter, x_box, split, first_step, end_step; } Tile;
+typedef struct { index_t filter, x_box, band, split, first_step, end_step; } Tile;
+// Its `channel` is a group of the band.
 typedef struct { index_t offset, channel; bool exists; } Spot;
 
 INLINE Tile locate_tile(Sizes sizes, uindex_t number) {
     Tile tile;
     tile.filter = peel(&number, CEIL_DIV(FILTERS, TILE_N)) * TILE_N;
     tile.x_box = peel(&number, CEIL_DIV(ALL_X_BOXES, X_BOXES)) * X_BOXES;
+    tile.band = peel(&number, CEIL_DIV(ALL_FILTERS, FILTERS));
     tile.split = number;
     tile.first_step = (ulong)STEPS * number / SPLITS, tile.end_step = (ulong)STEPS * (number + 1) / SPLITS;
     return tile;
@@ -47,13 +52,15 @@ INLINE Spot row_spot(Sizes sizes, Tile tile, uint block, uint row) {
     const uint number = (block * 64 + row) / PER_LINE, x_box = number / INNER_TAPS;
     const Atom atom = locate_atom(sizes, tile.x_box + x_box, number % INNER_TAPS);
     const index_t channel = atom.channel + row % PER_LINE, tap = (atom.d * TAPS_H + atom.h) * TAPS_W + atom.w;
-    return (Spot){ tile.split * SPLIT_STRIDE + tap * CHANNELS + channel, 0,
+    const index_t group = BANDED ? (uindex_t)channel / GROUP_CHANNELS : 0;
+    return (Spot){ tile.split * SPLIT_STRIDE + (tap - group) * GROUP_CHANNELS + channel, group,
                    x_box < X_BOXES & tile.x_box + x_box < ALL_X_BOXES & channel < CHANNELS };
 }
 
 INLINE Spot column_spot(Sizes sizes, Tile tile, uint place) {
-    const index_t filter = tile.filter + place;
-    return (Spot){ filter * (TAPS_D * TAPS_H * TAPS_W * CHANNELS), 0, FILTERS % TILE_N == 0 || filter < FILTERS };
+    const uindex_t filter = tile.filter + place, of_all = tile.band * FILTERS + filter;
+    return (Spot){ of_all * (TAPS_D * TAPS_H * TAPS_W * GROUP_CHANNELS), BANDED ? filter / GROUP_FILTERS : 0,
+                   (FILTERS % TILE_N == 0 || filter < FILTERS) & (!BANDED || of_all < ALL_FILTERS) };
 }
 
 {% include "nvidia/tile_store.cl" %}
@@ -74,13 +81,13 @@ INLINE uint pixel_byte(uindex_t pixel) {
 }
 
 INLINE Tensor x_tensor(global const element_t *x, Sizes sizes) {
-    return (Tensor){ x, { CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH },
+    return (Tensor){ x, { ALL_CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH },
                      { 1, SOURCE_STRIDE_W, SOURCE_STRIDE_H, SOURCE_STRIDE_D, SOURCE_STRIDE_N },
                      { PER_LINE, LOADED_W, LOADED_H, LOADED_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 } };
 }
 
 INLINE Tensor dy_tensor(global const element_t *dy, Sizes sizes) {
-    return (Tensor){ dy, { FILTERS, RESULT_W, RESULT_H, RESULT_D, BATCH },
+    return (Tensor){ dy, { ALL_FILTERS, RESULT_W, RESULT_H, RESULT_D, BATCH },
                      { 1, RESULT_STRIDE_W, RESULT_STRIDE_H, RESULT_STRIDE_D, RESULT_STRIDE_N },
                      { PER_DY_LINE, BOX_W, BOX_H, BOX_D, BOX_N }, { 1, 1, 1, 1, 1 } };
 }
@@ -94,13 +101,13 @@ INLINE void load_step(Ring ring, TensorMap x, TensorMap dy, Sizes sizes, Tile ti
     await_free(ring);
     if (lane < X_BOXES) {
         arrive_announcing(filled_signal(ring), LOADED_W * LOADED_H * LOADED_D * BOX_N * LINE_BYTES);
-        copy_box(slot_of(ring) + lane * X_BOX_BYTES, x, atom.channel, ORIGIN_W + w * STEP_W + atom.w * TAP_STEP_W,
-                 ORIGIN_H + h * STEP_H + atom.h * TAP_STEP_H, ORIGIN_D + d * STEP_D + atom.d * TAP_STEP_D, n,
-                 filled_signal(ring));
+        copy_box(slot_of(ring) + lane * X_BOX_BYTES, x, tile.band * CHANNELS + atom.channel,
+                 ORIGIN_W + w * STEP_W + atom.w * TAP_STEP_W, ORIGIN_H + h * STEP_H + atom.h * TAP_STEP_H,
+                 ORIGIN_D + d * STEP_D + atom.d * TAP_STEP_D, n, filled_signal(ring));
     } else {
         arrive_announcing(filled_signal(ring), PIXELS * DY_LINE_BYTES);
         copy_box(slot_of(ring) + X_BOXES * X_BOX_BYTES + (lane - X_BOXES) * PIXELS * DY_LINE_BYTES, dy,
-                 tile.filter + (lane - X_BOXES) * PER_DY_LINE, w, h, d, n, filled_signal(ring));
+                 tile.band * FILTERS + tile.filter + (lane - X_BOXES) * PER_DY_LINE, w, h, d, n, filled_signal(ring));
     }
 }
 

@@ -48,6 +48,27 @@ class Operands(NamedTuple):
     def window(self) -> SlidingWindow:
         return self.parts[0].window
 
+    @property
+    def band(self) -> "Band":
+        return _band(self.window.groups, self.window.channels, self.window.filters)
+
+
+class Band(NamedTuple):
+    """The groups that the kernel takes as one."""
+
+    channels: int
+    filters: int
+    # How many bands there are.
+    number: int
+
+
+@functools.lru_cache(maxsize=64)
+def _band(groups: int, channels: int, filters: int) -> Band:
+    """About the shortest line of channels. TMA starts on multiples of eight."""
+    step = 8 // math.gcd(8, channels, filters)
+    merged = min(max(32 // channels // step, 1) * step, groups)
+    return Band(merged * channels, merged * filters, ceil_div(groups, merged))
+
 
 class _Cut(NamedTuple):
     """A window on whole images, or on a slab of one, and the first elements of dy and x under it."""
@@ -99,8 +120,8 @@ def _slab(slide: Slide, first: int, rows: int) -> tuple[Slide, int]:
 def _part(whole: SlidingWindow, cut: _Cut, dtype: str, device: Device) -> Part:
     window, copying, buffers, firsts, strides = cut.window, Plan(), [], [], []
     for name, channels, given, size, first in (
-        ("y", window.filters, window.result, "result_size", cut.firsts[0]),
-        ("x", window.channels, window.source, "source_size", cut.firsts[1]),
+        ("y", window.result_channels, window.result, "result_size", cut.firsts[0]),
+        ("x", window.groups * window.channels, window.source, "source_size", cut.firsts[1]),
     ):
         sizes = [getattr(slide, size) for slide in window.slides]
         if tma_strides((whole.batch, *(getattr(slide, size) for slide in whole.slides)), given, 2) is None:
@@ -122,13 +143,13 @@ def _part(whole: SlidingWindow, cut: _Cut, dtype: str, device: Device) -> Part:
 
 
 def _laying_out(problem: ConvProblem, window: SlidingWindow, device: Device) -> Plan:
-    taps, channels = round(window.mean_taps), window.channels
+    taps, channels, filters = round(window.mean_taps), window.channels, window.result_channels
     oihw, ohwi, _ = layouts.weight_layouts(len(problem.stride))
     if problem.weight_layout == ohwi or (problem.weight_layout == oihw and min(taps, channels) == 1):
         return Plan()
-    batch: Run = (window.filters, window.patch, window.patch)
+    batch: Run = (filters, window.patch, window.patch)
     columns, rows = (channels, 1, taps), Axis(taps, channels)
     if problem.weight_layout != oihw:
-        batch, columns, rows = (1, 0, 0), (window.patch, 1, window.filters), Axis(window.filters, window.patch)
+        batch, columns, rows = (1, 0, 0), (window.patch, 1, filters), Axis(filters, window.patch)
     launch = transpose_launch((OHWI, "w"), problem.out_dtype, batch, columns, rows, columns[2], device)
     return Plan((launch,), {OHWI: problem.bytes_of("w")})

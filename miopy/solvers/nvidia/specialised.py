@@ -119,6 +119,7 @@ def plan(
     trades = roles.multiplying_registers > roles.registers
     constants = {
         "OVERLAPS": False,
+        "BANDED": False,
         **constants,
         "SPECIALISED": is_real,
         "WARPS_M": roles.multiplying_warps,

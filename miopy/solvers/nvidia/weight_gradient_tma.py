@@ -37,8 +37,8 @@ class WeightGradientTma(Solver):
         ):
             return "it computes backward-weights, from two operands of one 16-bit float type"
         window = sliding_window_of(problem)
-        if window.groups > 1 or window.padding_mode != "zeros":
-            return "it needs one group, and zeros for padding"
+        if window.groups > 1 == window.channels or window.padding_mode != "zeros":
+            return "it needs zeros for padding, and is not for depthwise filters"
         if any(slide.step > MOST_STEP or slide.span(slide.count) >= 2**30 for slide in window.slides):
             return f"it needs strides of at most {MOST_STEP}, and axes shorter than 2^30"
         return None
@@ -52,7 +52,7 @@ class WeightGradientTma(Solver):
         window = operands.window
         choices = {
             "blocks": (1, 2, 3, 4, 5, 7),
-            "tile_n": covering(_TILES_N, window.filters),
+            "tile_n": covering(_TILES_N, operands.band.filters),
             "warps_m": (4, 8, 12),
             "resident": (1, 2),
             "line_bytes": (64, 128),
@@ -70,9 +70,9 @@ class WeightGradientTma(Solver):
     def shortlist(self, problem: ConvProblem, device: Device) -> list[tuple[float, Config]]:
         """The legal configs that the cost model could favour, with its seconds for each."""
         choices, operands = dict(self.space(problem, device).choices), operands_of(problem, device)
-        splits, window, found = choices.pop("splits"), operands.window, []
-        choices["line_bytes"] = (128 if round_up(window.channels, 64) <= 1.15 * round_up(window.channels, 32) else 64,)
-        choices["tile_n"] = [tile for tile in choices["tile_n"] if tile >= min(window.filters, 64)]
+        splits, band, found = choices.pop("splits"), operands.band, []
+        choices["line_bytes"] = (128 if round_up(band.channels, 64) <= 1.15 * round_up(band.channels, 32) else 64,)
+        choices["tile_n"] = [tile for tile in choices["tile_n"] if tile >= min(band.filters, 64)]
         # The copies leave the workspace no larger than the tensors.
         copies = max(sum(map(problem.bytes_of, "xwy")) // (4 * operands.elements), 1)
         for values in itertools.product(*choices.values()):
@@ -100,6 +100,7 @@ class WeightGradientTma(Solver):
             constants |= {f"{prefix}_{name}": value for name, value in zip("NDHW", values, strict=True)}
         constants |= {
             "ELEMENT_BYTES": 2,
+            "BANDED": operands.band.channels > window.channels,
             "TILE_M": 16 * config.warps_m * config.blocks,
             "DY_LINE_BYTES": tiling.dy_line_bytes,
             "X_BOXES": tiling.x_boxes,
@@ -107,6 +108,10 @@ class WeightGradientTma(Solver):
             "SLOT_BYTES": tiling.slot_bytes,
             "STAGES": tiling.stages,
         }
+        counts = {"CHANNELS": operands.band.channels, "FILTERS": operands.band.filters}
+        counts |= {"GROUP_CHANNELS": window.channels, "GROUP_FILTERS": window.filters}
+        counts |= {"ALL_CHANNELS": window.groups * window.channels, "ALL_FILTERS": window.result_channels}
+        counts |= {"SPLITS": config.splits, "SPLIT_STRIDE": operands.elements}
         # Parts add their sums to those of the parts before.
         in_parts, seconds = len(operands.parts) > 1, tma_cost.seconds(tiling.work(), device)
         adding = Epilogue.raw(split_k.BUFFER, problem.accumulator, adding=True)
@@ -123,9 +128,7 @@ class WeightGradientTma(Solver):
                 tiles=tiling.tiles,
                 transposed=(True, True),
                 constants=constants,
-                sizes=part.window.sizes()
-                | {"SPLITS": config.splits, "SPLIT_STRIDE": operands.elements}
-                | dict(zip(("DY_FIRST", "X_FIRST"), part.firsts, strict=True)),
+                sizes=part.window.sizes() | counts | dict(zip(("DY_FIRST", "X_FIRST"), part.firsts, strict=True)),
                 context={},
                 wide=window.wide,
                 seconds=seconds * (part.window.pixels / window.pixels if in_parts else 1),
@@ -190,16 +193,17 @@ class _Tiling:
 
     @property
     def tiles(self) -> int:
-        columns = ceil_div(self.operands.window.filters, self.config.tile_n)
+        columns = ceil_div(self.operands.band.filters, self.config.tile_n) * self.operands.band.number
         return ceil_div(self.all_x_boxes, self.x_boxes) * columns * self.config.splits
 
     def work(self) -> tma_cost.Work:
         config, pixels = self.config, math.prod(self.box)
         steps = math.prod(map(ceil_div, tma_boxes.extents_of(self.operands.window), self.box))
         blocks = config.warps_m // 4 * config.blocks
-        along_w = self.operands.window.slides[2]
-        x_share = tma_cost.straddling_share(config.line_bytes, 2 * along_w.source_stride)
-        dy_share = tma_cost.straddling_share(self.dy_line_bytes, 2 * along_w.result_stride, 2 * config.tile_n)
+        along_w, band = self.operands.window.slides[2], self.operands.band
+        x_start, dy_start = (2 * band.channels, 2 * band.filters) if band.number > 1 else (0, 0)
+        x_share = tma_cost.straddling_share(config.line_bytes, 2 * along_w.source_stride, x_start)
+        dy_share = tma_cost.straddling_share(self.dy_line_bytes, 2 * along_w.result_stride, 2 * config.tile_n, dy_start)
         return tma_cost.Work(
             self.roles,
             self.store,
@@ -228,7 +232,7 @@ def _tiling(problem: ConvProblem, device: Device, config: Config) -> _Tiling | N
     window = operands.window
     inner = tuple(slide.most_taps if axis >= 3 - config.halo else 1 for axis, slide in enumerate(window.slides))
     atoms, per_block = config.warps_m // 4 * config.blocks * 128 // config.line_bytes, 128 // config.line_bytes
-    all_x_boxes = ceil_div(2 * window.channels, config.line_bytes) * round(window.mean_taps) // math.prod(inner)
+    all_x_boxes = ceil_div(2 * operands.band.channels, config.line_bytes) * round(window.mean_taps) // math.prod(inner)
     x_boxes = min(atoms // math.prod(inner), all_x_boxes)
     # No tile is so high that each group of warps could do with a block less.
     if not x_boxes or x_boxes * math.prod(inner) <= atoms - config.warps_m // 4 * per_block:
