@@ -13,7 +13,7 @@ def random_case(generator, device, most_flops=2e7):
     pick = generator.choice
     while True:
         rank, direction = pick([1, 2, 2, 2, 3]), pick(["forward", "forward", "backward_data", "backward_weights"])
-        channels, filters = pick([3, 8, 16, 20, 32, 64, 72, 96, 128]), pick([1, 3, 8, 12, 32, 40, 64, 96, 160])
+        channels, filters = pick([3, 8, 16, 20, 32, 48, 64, 72, 96, 128]), pick([1, 3, 8, 12, 32, 40, 64, 96, 160])
         taps = [pick([1, 3, 3])] * rank if generator.random() < 0.6 else [pick([1, 2, 3, 4]) for _ in range(rank)]
         stride = pick([1, 1, 1, 2, 2, pick([3, 4, 8]), [pick([1, 2]) for _ in range(rank)], taps])
         settings = {"direction": direction, "stride": stride, "dilation": pick([1, 1, 1, 2])}

@@ -34,7 +34,7 @@ INLINE Spot row_spot(Sizes sizes, Tile tile, uint block, uint row) {
 INLINE Spot column_spot(Sizes sizes, Tile tile, uint place) {
     const uindex_t column = tile.column + place;
     const bool exists = COLUMNS % TILE_N == 0 || column < COLUMNS;
-    const index_t filter = column / COLUMN_PHASES;
+    const index_t filter = tile.group * FILTERS + column / COLUMN_PHASES;
     return (Spot){ filter * RESULT_STRIDE_C + column % COLUMN_PHASES, exists ? filter : 0, exists };
 }
 

@@ -6,10 +6,11 @@
 #define OUTER_W (HALO >= 1 ? min(TAPS_W, (index_t)1) : TAPS_W)
 #define OUTER_H (HALO >= 2 ? min(TAPS_H, (index_t)1) : TAPS_H)
 #define BOXES (CEIL_DIV(CHANNELS, PER_LINE) * OUTER_W * OUTER_H * TAPS_D)
+// Of one group, as CHANNELS and FILTERS are.
 #define COLUMNS (FILTERS * COLUMN_PHASES)
 
 // Its first column and pixel, and the boxes of its split.
-typedef struct { index_t column, w, h, d, n, split, first_box, end_box; } Tile;
+typedef struct { index_t column, group, w, h, d, n, split, first_box, end_box; } Tile;
 
 // Stride phases differ in their work, so each lap of the work-groups takes one. Gives the number within the phase.
 INLINE uindex_t take_phase(index_t *phase, Sizes sizes, uindex_t number) {
@@ -22,6 +23,7 @@ INLINE uindex_t take_phase(index_t *phase, Sizes sizes, uindex_t number) {
 INLINE Tile locate_tile(Sizes sizes, uindex_t number) {
     Tile tile;
     tile.column = peel(&number, CEIL_DIV(COLUMNS, TILE_N)) * TILE_N;
+    tile.group = peel(&number, GROUPS);
     tile.w = peel(&number, CEIL_DIV(COUNT_W, BOX_W)) * BOX_W;
     tile.h = peel(&number, CEIL_DIV(COUNT_H, BOX_H)) * BOX_H;
     tile.d = peel(&number, CEIL_DIV(COUNT_D, BOX_D)) * BOX_D;
@@ -41,11 +43,12 @@ INLINE Tile enter_tile(Sizes *sizes, uindex_t number) {
     return locate_tile(*sizes, number);
 }
 
-// A box's first element in the source, and its first tap.
-typedef struct { index_t channel, w, h, d, n, tap_w, tap_h, tap_d; } Corner;
+// A box's first element in the source, and its first tap. Its channel counts from `first_channel`, its group's.
+typedef struct { index_t first_channel, channel, w, h, d, n, tap_w, tap_h, tap_d; } Corner;
 
 INLINE Corner locate_box(Sizes sizes, Tile tile, uindex_t box) {
     Corner corner;
+    corner.first_channel = tile.group * CHANNELS;
     corner.channel = peel(&box, CEIL_DIV(CHANNELS, PER_LINE)) * PER_LINE;
     corner.tap_w = HALO >= 1 ? 0 : peel(&box, TAPS_W);
     corner.tap_h = HALO >= 2 ? 0 : peel(&box, TAPS_H);
@@ -71,20 +74,20 @@ INLINE shared_t landed_signal(Ring ring) {
 {% elif PIXELS_TRANSPOSED %}
 // Channels first, with one tap: a line is 64 pixels of a channel.
 INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
-    return (Tensor){ source, { SOURCE_W, CHANNELS, BATCH, 1, 1 }, { 1, SOURCE_STRIDE_C, SOURCE_STRIDE_N, 8, 8 },
-                     { 64, PER_LINE, 1, 1, 1 }, { 1, 1, 1, 1, 1 } };
+    return (Tensor){ source, { SOURCE_W, GROUPS * CHANNELS, BATCH, 1, 1 },
+                     { 1, SOURCE_STRIDE_C, SOURCE_STRIDE_N, 8, 8 }, { 64, PER_LINE, 1, 1, 1 }, { 1, 1, 1, 1, 1 } };
 }
 
 INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {
     await_free(ring);
     arrive_announcing(landed_signal(ring), BOX_BYTES);
     WARP_UNROLL for (int row = 0; row < TILE_M; row += 64)
-        copy_box(slot_of(ring) + row * LINE_BYTES, map, corner.w + row % BOX_W, corner.channel, corner.n + row / BOX_W,
-                 0, 0, landed_signal(ring));
+        copy_box(slot_of(ring) + row * LINE_BYTES, map, corner.w + row % BOX_W, corner.first_channel + corner.channel,
+                 corner.n + row / BOX_W, 0, 0, landed_signal(ring));
 }
 {% else %}
 INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
-    return (Tensor){ source, { CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH },
+    return (Tensor){ source, { GROUPS * CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH },
                      { 1, SOURCE_STRIDE_W, SOURCE_STRIDE_H, SOURCE_STRIDE_D, SOURCE_STRIDE_N },
                      { PER_LINE, LOADED_W, LOADED_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 }, ACTIVATORS > 0 };
 }
@@ -92,23 +95,24 @@ INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
 INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {
     await_free(ring);
     arrive_announcing(landed_signal(ring), BOX_BYTES);
-    copy_box(slot_of(ring), map, corner.channel, corner.w, corner.h, corner.d, corner.n, landed_signal(ring));
+    copy_box(slot_of(ring), map, corner.first_channel + corner.channel, corner.w, corner.h, corner.d, corner.n,
+             landed_signal(ring));
 }
 {% endif %}
 
 INLINE Tensor weight_tensor(global const element_t *w, Sizes sizes) {
 {% if DEALT %}
     // Axes 1 to 3 deal the filters to the tile's lines as column_on_line does.
-    return (Tensor){ w, { W_FILTER, 2, 4, STORE_WIDTH / 2, FILTERS / (4 * STORE_WIDTH) },
+    return (Tensor){ w, { W_FILTER, 2, 4, STORE_WIDTH / 2, GROUPS * FILTERS / (4 * STORE_WIDTH) },
                      { 1, W_FILTER, STORE_WIDTH * W_FILTER, 2 * W_FILTER, 4 * STORE_WIDTH * W_FILTER },
                      { PER_LINE, 2, 4, STORE_WIDTH / 2, TILE_N / (4 * STORE_WIDTH) }, { 1, 1, 1, 1, 1 } };
 {% elif WEIGHTS_TRANSPOSED %}
-    return (Tensor){ w, { FILTERS, KERNEL_W, KERNEL_H, KERNEL_D, CHANNELS },
+    return (Tensor){ w, { FILTERS, KERNEL_W, KERNEL_H, KERNEL_D, GROUPS * CHANNELS },
                      { 1, W_TAP, KERNEL_W * W_TAP, KERNEL_H * KERNEL_W * W_TAP, W_CHANNEL },
                      { 64, 1, 1, 1, PER_LINE }, { 1, 1, 1, 1, 1 } };
 {% else %}
     // Merged phases read neighbouring taps, and zeros where they have none.
-    return (Tensor){ w, { CHANNELS, KERNEL_W, KERNEL_H, KERNEL_D, FILTERS },
+    return (Tensor){ w, { CHANNELS, KERNEL_W, KERNEL_H, KERNEL_D, GROUPS * FILTERS },
                      { 1, W_TAP, KERNEL_W * W_TAP, KERNEL_H * KERNEL_W * W_TAP, W_FILTER },
                      { PER_LINE, COLUMN_PHASES, 1, 1, TILE_N / COLUMN_PHASES }, { 1, 1, 1, 1, 1 } };
 {% endif %}
@@ -125,12 +129,13 @@ INLINE void load_weights(Ring ring, TensorMap map, Sizes sizes, Tile tile, Corne
         const shared_t target = slot_of(ring) + tap * TAP_BYTES, signal = filled_signal(ring);
 {% if DEALT %}
         copy_box(target, map, ((d * KERNEL_H + h) * KERNEL_W + w) * W_TAP + corner.channel, 0, 0, 0,
-                 tile.column / (4 * STORE_WIDTH), signal);
+                 (tile.group * FILTERS + tile.column) / (4 * STORE_WIDTH), signal);
 {% elif WEIGHTS_TRANSPOSED %}
         WARP_UNROLL for (int column = 0; column < TILE_N; column += 64)
-            copy_box(target + column * LINE_BYTES, map, tile.column + column, w, h, d, corner.channel, signal);
+            copy_box(target + column * LINE_BYTES, map, tile.column + column, w, h, d,
+                     corner.first_channel + corner.channel, signal);
 {% else %}
-        copy_box(target, map, corner.channel, w, h, d, tile.column / COLUMN_PHASES, signal);
+        copy_box(target, map, corner.channel, w, h, d, tile.group * FILTERS + tile.column / COLUMN_PHASES, signal);
 {% endif %}
     }
 }

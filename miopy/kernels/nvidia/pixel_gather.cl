@@ -24,8 +24,8 @@ INLINE Piece locate_piece(Sizes sizes, Corner corner, uindex_t number) {
     const bool exists =
         within(w, SOURCE_W) & within(h, SOURCE_H) & within(d, SOURCE_D) & n < BATCH & channel < CHANNELS;
     piece.channels = !exists ? 0 : CHANNELS % PER_PIECE ? min(CHANNELS - channel, (index_t)PER_PIECE) : PER_PIECE;
-    piece.offset = !exists ? 0 : n * SOURCE_STRIDE_N + channel * SOURCE_STRIDE_C + d * SOURCE_STRIDE_D
-                                 + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W;
+    piece.offset = !exists ? 0 : n * SOURCE_STRIDE_N + (corner.first_channel + channel) * SOURCE_STRIDE_C
+                                 + d * SOURCE_STRIDE_D + h * SOURCE_STRIDE_H + w * SOURCE_STRIDE_W;
     return piece;
 }
 

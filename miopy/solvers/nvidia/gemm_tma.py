@@ -50,10 +50,14 @@ class ImplicitGemmHalo(Solver):
         if problem.dtype != problem.w_dtype or problem.dtype not in (*dtypes.HALVES, "float32", dtypes.FLOAT8):
             return "it needs both operands in one type: float16, bfloat16, float8, or a float32 that may be rounded"
         window = sliding_window_of(problem)
-        if window.groups > 1 or any(slide.span(slide.count) >= 2**30 for slide in window.slides):
-            return "it needs one group, and axes shorter than 2^30"
-        if not tma_operands.sources_of(problem, device):
+        if any(slide.span(slide.count) >= 2**30 for slide in window.slides):
+            return "it needs axes shorter than 2^30"
+        if window.groups > 1 and (window.channels % 16 or window.filters % 8 or problem.dtype == dtypes.FLOAT8):
+            return "a group needs a multiple of 16 channels in and of 8 out, and another type than float8"
+        if not (sources := tma_operands.sources_of(problem, device)):
             return f"in float8 it needs zeros for padding, and strides of at most {MOST_STEP}"
+        if window.groups > 1 and not _packs(problem, device, next(iter(sources.values()))):
+            return "it cannot read these groups' weights in this layout"
         return None
 
     def traits(self, problem: ConvProblem) -> Traits:
@@ -157,19 +161,27 @@ def _tiles_n(phases: int) -> list[int]:
     )
 
 
+def _packs(problem: ConvProblem, device: Device, source: Source) -> tuple[int, ...]:
+    """The values of `pack` that are worth a look."""
+    ready = tma_operands.weights_in_place(source, problem.dtype)
+    if tma_operands.packed_weights(source, problem.dtype, _LINES[-1], device) is None:
+        return (0,) if ready else ()
+    if ready is None or (ready.transposed and problem.packed_weights):
+        return (1,)
+    return (0, 1) if ready.transposed else (0,)
+
+
 def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: Source) -> Iterator[Config]:
     window, columns = source.window, source.columns
     channel_bytes = window.channels * dtypes.size_of(problem.dtype)
     least = round_up(channel_bytes, 32)
-    line = max(each for each in _LINES if round_up(channel_bytes, each) <= 1.15 * least)
+    slack = 1 if window.groups > 1 else 1.15
+    line = max(each for each in _LINES if round_up(channel_bytes, each) <= slack * least)
     # For each number of tiles across the columns the narrowest, and none that leaves much idle.
     by_count = {ceil_div(columns, tile): tile for tile in _tiles_n(source.column_phases)[::-1]}
     wasted = {tile: count * tile / columns for count, tile in by_count.items() if tile >= min(columns, 32)}
     tiles_n = [tile for tile, waste in wasted.items() if waste <= 1.08 * min(wasted.values()) or tile in (64, 128)]
-    ready = tma_operands.weights_in_place(source, problem.dtype)
-    packs = (
-        (1,) if ready is None or (ready.transposed and problem.packed_weights) else (0, 1) if ready.transposed else (0,)
-    )
+    packs = _packs(problem, device, source)
     halos = [0] if reading == Reading.UNFOLDED else tma_boxes.halos_of(window)
     halos = halos[-1:] if source.gathering_warps else halos
     for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, halos, (0, 1)):
@@ -177,7 +189,7 @@ def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: 
             continue
         boxes = box.count(tma_boxes.extents_of(window)) * window.phases
         for tile_n, pack in itertools.product(tiles_n, packs):
-            tiles = boxes * ceil_div(columns, tile_n)
+            tiles = boxes * ceil_div(columns, tile_n) * window.groups
             # Small tiles only serve to fill the device, and a second work-group needs tiles to spare.
             is_small = tile_m * tile_n < 128 * min(columns, 128) or 2 * tile_n < min(columns, 128)
             if (is_small and tiles > 4 * device.compute_units) or (resident > 1 and tiles <= device.compute_units):

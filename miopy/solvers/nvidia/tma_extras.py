@@ -49,7 +49,7 @@ def measuring(pipeline: "Pipeline") -> "Pipeline | None":
     if not extras_of(problem).moments or config.splits > 1 or problem.out_dtype not in dtypes.HALVES:
         return None
     is_rewritten = problem.direction == "backward_data" and problem.padding_mode != "zeros"
-    if is_rewritten or not store.across_channels or store.width != 8 or config.tile_n % 32:
+    if is_rewritten or window.groups > 1 or not store.across_channels or store.width != 8 or config.tile_n % 32:
         return None
     # A work-group must keep its columns, and meet the images one at a time and in order.
     images = problem.shape_of("moments")[0]

@@ -56,7 +56,12 @@ class Source:
 
     @property
     def columns(self) -> int:
+        """Of one group."""
         return self.window.filters * self.column_phases
+
+    @property
+    def results(self) -> int:
+        return self.window.pixels * self.window.phases * self.window.groups * self.columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +98,16 @@ def sources_of(problem: ConvProblem, device: Device) -> dict[int, Source]:
         row = plain.window.slides[2]
         if size == 2 and window.is_pointwise and row.source_stride == 1 and row.source_size % 8 == 0:
             sources[Reading.IN_PLACE] = replace(plain, in_planes=True)
-        shape = (window.batch, window.channels, *(slide.source_size for slide in window.slides))
+        shape = (window.batch, window.groups * window.channels, *(slide.source_size for slide in window.slides))
         plan, buffer, strides = channels_last(name, problem.dtype, shape, window.source, device)
         aligned = with_tma_strides(_flat(with_source(window, strides)), size)
         assert aligned is not None
         sources[Reading.TRANSPOSED] = replace(plain, plan=plan, buffer=buffer, window=aligned)
-    if problem.direction == "forward" and geometry.taps > 1 and (unfolded := _unfolded(problem, device)):
+    if (
+        problem.direction == "forward"
+        and geometry.taps > 1 == window.groups
+        and (unfolded := _unfolded(problem, device))
+    ):
         sources[Reading.UNFOLDED] = unfolded
     if size > 1 and (Reading.IN_PLACE not in sources or sources[Reading.IN_PLACE].in_planes):
         sources[Reading.GATHERED] = replace(plain, gathering_warps=3)
@@ -187,26 +196,34 @@ def weights_in_place(source: Source, dtype: str) -> Weights | None:
     for contiguous in (2, 0) if size == 2 and source.column_phases == 1 else (2,):
         steps = [1 if axis == contiguous else strides[axis] if extents[axis] > 1 else 16 for axis in range(3)]
         is_aligned = all(axis == contiguous or steps[axis] * size % 16 == 0 for axis in range(3))
-        if is_aligned and strides[contiguous] == 1:
+        # The groups must continue the axis that is not contiguous.
+        follows = window.w_group == extents[2 - contiguous] * strides[2 - contiguous]
+        if is_aligned and strides[contiguous] == 1 and (window.groups == 1 or follows):
             return Weights(Plan(), "w", steps[0], steps[1], steps[2], transposed=contiguous == 0)
     return None
 
 
 @functools.lru_cache(maxsize=64)
-def packed_weights(source: Source, dtype: str, line_bytes: int, device: Device) -> Weights:
-    """As [filter][tap][channel], with zeros up to a whole line of channels."""
+def packed_weights(source: Source, dtype: str, line_bytes: int, device: Device) -> Weights | None:
+    """As [filter][tap][channel], with zeros up to a whole line of channels. None if one transposition will not do."""
     window, size, taps = source.window, dtypes.size_of(dtype), math.prod(source.kernel)
     pitch = round_up(window.channels, line_bytes // size)
-    by_filter: Run = (window.filters, window.w_filter, taps * pitch)
+    in_order = window.groups == 1 or window.w_group == window.filters * window.w_filter
+    filters = window.result_channels if in_order else window.filters
+    by_filter: Run = (filters, window.w_filter, taps * pitch)
     by_tap: Run = (taps, source.w_tap, pitch)
     if taps == 1:
         batch, columns = by_tap, by_filter
     elif window.w_filter == taps * source.w_tap:
-        batch, columns = (1, 0, 0), (window.filters * taps, source.w_tap, pitch)
+        batch, columns = (1, 0, 0), (filters * taps, source.w_tap, pitch)
     else:
         columns, batch = sorted((by_filter, by_tap), key=lambda run: run[1])
+    if not in_order:
+        if batch[0] > 1:
+            return None
+        batch = (window.groups, window.w_group, filters * taps * pitch)
     launch = transpose_launch(
         ("w", PACKED), dtype, batch, columns, Axis(window.channels, window.w_channel), pitch, device
     )
-    plan = Plan(packing=(launch,), packed={PACKED: window.filters * taps * pitch * size})
+    plan = Plan(packing=(launch,), packed={PACKED: window.result_channels * taps * pitch * size})
     return Weights(plan, PACKED, taps * pitch, pitch, 1)

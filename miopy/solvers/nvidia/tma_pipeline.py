@@ -50,7 +50,7 @@ class Pipeline:
 
     @property
     def column_tiles(self) -> int:
-        return ceil_div(self.source.columns, self.config.tile_n)
+        return ceil_div(self.source.columns, self.config.tile_n) * self.source.window.groups
 
     @property
     def walkers(self) -> int:
@@ -166,7 +166,8 @@ class Pipeline:
         else:
             run = 8 * source.column_phases if len(window.slides[2].phases) == 1 else 2
         pitch = window.source.channel if source.in_planes else window.slides[2].source_stride
-        pixel_share = tma_cost.straddling_share(config.line_bytes, pitch * size)
+        group_bytes = window.channels * size * (window.groups > 1)
+        pixel_share = tma_cost.straddling_share(config.line_bytes, pitch * size, group_bytes * (not source.in_planes))
         starts = (self.weights.channel, config.tile_n) if self.weights.transposed else (self.weights.filter,)
         weight_share = tma_cost.straddling_share(weight_line, *(start * size for start in starts))
         work = tma_cost.Work(
@@ -175,7 +176,7 @@ class Pipeline:
             self.tiles,
             _least_bytes(self.problem)
             + (self.problem.residual + extras_of(self.problem).addend) * self.problem.bytes_of("residual")
-            + 4 * (config.splits - 1) * window.pixels * window.phases * source.columns,
+            + 4 * (config.splits - 1) * source.results,
             config.tile_m * config.tile_n,
             result_size,
             run * result_size,
@@ -216,11 +217,7 @@ class Pipeline:
         rings = rings or self.rings
         assert rings is not None
         packing = () if self.problem.packed_weights else self.weights.plan.packing
-        elements, splits = (
-            self.source.window.pixels * self.source.window.phases * self.source.columns,
-            self.config.splits,
-        )
-        summing = split_k.seconds(self.device, elements, splits)
+        summing = split_k.seconds(self.device, self.source.results, self.config.splits)
         around = self.source.plan.seconds + sum(launch.seconds for launch in packing) + summing
         return self.kernel_seconds(rings) + around + tma_extras.shared_seconds(self)
 
@@ -286,8 +283,10 @@ def pipeline_of(problem: ConvProblem, device: Device, source: Source, config: Co
     roles = specialised.roles_of(config.warps_m, source.gathering_warps, config.resident, accumulators, config.tile_n)
     if roles is None or config.tile_m % (16 * config.warps_m) or config.tile_n % source.column_phases:
         return None
+    if source.window.groups > 1 and source.window.channels * size % line:  # It would end in the next group's channels.
+        return None
     if config.pack:
-        weights: Weights | None = tma_operands.packed_weights(source, problem.dtype, line, device)
+        weights = tma_operands.packed_weights(source, problem.dtype, line, device)
     else:
         weights = tma_operands.weights_in_place(source, problem.dtype)
     box = box_of(source, device.shapes_vary, config.tile_m, config.halo, config.square)

@@ -84,6 +84,36 @@ def test_rows_are_rounded_before_they_change_lanes(hopper, width, settings):
 
 
 @pytest.mark.parametrize(
+    ("channels", "filters", "channels_last", "settings"),
+    [
+        (48, 24, True, EPILOGUE),
+        (16, 32, True, {"direction": "backward_data"}),
+        (8, 16, False, {"direction": "backward_data", "stride": 2}),
+        (4, 8, False, {"direction": "backward_weights"}),
+        (24, 24, True, {"direction": "backward_weights", "stride": 2}),
+    ],
+)
+def test_groups_keep_to_themselves(hopper, channels, filters, channels_last, settings):
+    shapes = (2, 11 * channels, 6, 8), (11 * filters, channels, 3, 3)
+    problem = make_problem(*shapes, channels_last, groups=11, padding=1, dtype="float16", **settings)
+    solver = registry.solvers()["WeightGradientTma" if problem.result == "w" else "ImplicitGemmHalo"]
+    check_solver(hopper, problem, solver)
+    tensors = random_tensors(problem)
+    np.moveaxis(tensors[problem.operands[0]], -1 if channels_last else 1, 0)[-1] = np.nan
+    result = run_solver(hopper, problem, solver, tensors)
+    by_group = np.moveaxis(result, 0 if problem.result == "w" else -1 if channels_last else 1, 0).reshape(11, -1)
+    assert not np.isnan(by_group[:-1]).any()
+
+
+@pytest.mark.parametrize(("groups", "channels", "slab"), [(11, 8, 48), (11, 8, 96), (30, 4, 64)])
+def test_small_groups_with_a_short_last_slab(as_hopper, groups, channels, slab):
+    shapes = (2, groups * channels, 5, 9), (groups * channels, channels, 3, 3)
+    problem = make_problem(*shapes, True, groups=groups, padding=1, dtype="bfloat16", **EPILOGUE)
+    config = miopy.Config(tile_h=4, tile_w=16, slab=slab, warps_m=1, buffers=2, resident=1)
+    check_solver(as_hopper, problem, registry.solvers()["SmallGroups"], config)
+
+
+@pytest.mark.parametrize(
     ("x_shape", "taps", "reading", "settings"),
     [((1, 8, 18, 240), 2, 2, {"bias": True}), ((2, 32, 34, 31), 1, 3, EPILOGUE), ((1, 32, 33, 33), 1, 1, {})],
 )
