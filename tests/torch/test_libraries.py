@@ -12,7 +12,9 @@ pytestmark = pytest.mark.usefixtures("device")
 
 
 @pytest.fixture(autouse=True)
-def whatever_the_size(monkeypatch):
+def whatever_the_size(monkeypatch, device, handle):
+    if device == "cpu" and not handle.device.is_cpu:
+        pytest.skip("norms of CPU tensors fuse only on a CPU device")
     monkeypatch.setattr(norms, "LEAST_ON_CPU", 0)
     monkeypatch.setattr(upsampling, "pays", lambda x, w: True)
 
