@@ -85,13 +85,8 @@ class DepthwiseReduction(Solver):
         else:
             wishes = [*itertools.product(_PLANE_TILES, (1,), (64, 128, 256))]
         for (item_h, item_w), columns, size in wishes:
-            wish = {
-                "width": 2 if columns > _NARROW else 1,
-                "group_size": size,
-                "columns": columns,
-                "item_h": item_h,
-                "item_w": item_w,
-            }
+            wish = {"group_size": size, "columns": columns, "item_h": item_h, "item_w": item_w}
+            wish["width"] = 2 if columns > _NARROW else 1
             shape = space.first_legal(wish, {"item_h": 2}, {"item_h": 1}, {"item_w": 4 if item_w > 4 else 1}, least)
             per_unit = device.compute_units * 256 / size / ceil_div(window.result_channels, shape.columns)
             configs += [Config(shape, splits=at_most(space.choices["splits"], count * per_unit)) for count in range(5)]
@@ -147,13 +142,9 @@ class DepthwiseReduction(Solver):
             config.group_size,
             window.filter_constants()
             | meeting_constants(device, window.patch, config.group_size, config.width, config.columns)
+            | {"LOAD": config.width * run, "ITEM_H": config.item_h, "ITEM_W": config.item_w}
             | {
                 "MULTIPLIER": window.filters,
-                "LOAD": config.width * run,
-                "ITEM_H": config.item_h,
-                "ITEM_W": config.item_w,
-            }
-            | {
                 "CHANNELS_FIRST": not geometry_of(problem).channels_last,
                 "LEAD": window.slides[2].phases[0].origin % run,
             },

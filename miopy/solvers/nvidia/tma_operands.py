@@ -47,6 +47,7 @@ class Source:
     # The filter's extents, and the weights' stride from one tap to the next.
     kernel: tuple[int, ...]
     w_tap: int
+    # The bytes of one element of the result.
     result_size: int
     # The stride phases along W that lie side by side among the columns.
     column_phases: int = 1
@@ -103,11 +104,8 @@ def sources_of(problem: ConvProblem, device: Device) -> dict[int, Source]:
         aligned = with_tma_strides(_flat(with_source(window, strides)), size)
         assert aligned is not None
         sources[Reading.TRANSPOSED] = replace(plain, plan=plan, buffer=buffer, window=aligned)
-    if (
-        problem.direction == "forward"
-        and geometry.taps > 1 == window.groups
-        and (unfolded := _unfolded(problem, device))
-    ):
+    can_unfold = problem.direction == "forward" and geometry.taps > 1 and window.groups == 1
+    if can_unfold and (unfolded := _unfolded(problem, device)):
         sources[Reading.UNFOLDED] = unfolded
     if size > 1 and (Reading.IN_PLACE not in sources or sources[Reading.IN_PLACE].in_planes):
         sources[Reading.GATHERED] = replace(plain, gathering_warps=3)

@@ -37,7 +37,7 @@ class WeightGradientTma(Solver):
         ):
             return "it computes backward-weights, from two operands of one 16-bit float type"
         window = sliding_window_of(problem)
-        if window.groups > 1 == window.channels or window.padding_mode != "zeros":
+        if (window.groups > 1 and window.channels == 1) or window.padding_mode != "zeros":
             return "it needs zeros for padding, and is not for depthwise filters"
         if any(slide.step > MOST_STEP or slide.span(slide.count) >= 2**30 for slide in window.slides):
             return f"it needs strides of at most {MOST_STEP}, and axes shorter than 2^30"
