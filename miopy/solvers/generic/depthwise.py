@@ -71,7 +71,8 @@ class Depthwise(Solver):
         # Tuning all but always ends at pairs of channels, or single elements, and few accumulators.
         lanes = at_most(space.choices["width"], 2 if window.across_channels else 1)
         modest = (each for each in space if each.width == lanes and each.item_h * each.item_w * lanes <= 32)
-        if (registers := device.architecture.item_registers) and window.mean_taps * lanes > registers / 3:
+        registers = device.architecture.item_registers or (255 if device.is_untried else None)
+        if registers and window.mean_taps * lanes > registers / 3:
             modest = (each for each in modest if each.unrolling < 2)  # It would hold the whole filter.
         return [(_gpu_seconds(problem, window, device, each) + each.pack * packing, each) for each in modest]
 
