@@ -68,10 +68,10 @@ def torchvision_networks() -> Iterator[Network]:
         )
 
 
-def _transformer(name: str, config: str, **settings: Any) -> Callable[[], Any]:
+def _transformer(name: str, config: str) -> Callable[[], Any]:
     import transformers
 
-    return lambda: getattr(transformers, name)(getattr(transformers, f"{config}Config")(**settings))
+    return lambda: getattr(transformers, name)(getattr(transformers, f"{config}Config")())
 
 
 def _encoded(net: Any, x: torch.Tensor) -> Any:

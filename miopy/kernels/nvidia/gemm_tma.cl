@@ -38,14 +38,13 @@ INLINE Spot column_spot(Sizes sizes, Tile tile, uint place) {
     return (Spot){ filter * RESULT_STRIDE_C + column % COLUMN_PHASES, exists ? filter : 0, exists };
 }
 
-{% if OVERLAPS %}
 // Memory is slow to take part of a sector. So where the result's planes start inside one, blocks overlap by a sector's
 // 16 pixels, and each stores the sectors that start in its first BLOCK_W rows.
-INLINE bool owns_sector(Tile tile, uint block, int row, uindex_t offset) {
-    const int start = row - (int)(offset % 16);
-    return start < BLOCK_W & (start >= 0 | tile.w + block == 0);
+INLINE bool owns(Tile tile, uint block, int row, Spot of_row, Spot of_column) {
+    const int start = row - (int)((uindex_t)(of_row.offset + of_column.offset) % 16);
+    return !OVERLAPS || start < BLOCK_W & (start >= 0 | tile.w + block == 0);
 }
-{% endif %}
+
 {% include "nvidia/tile_store.cl" %}
 
 // `line` is where the tap starts in the box. The product is added, or made `anew`.

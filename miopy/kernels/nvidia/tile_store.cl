@@ -8,7 +8,8 @@
    What the epilogue's steps read is copied to local memory while the tile is multiplied: the values of its columns
    for each four warps, and if it HOLDS_RESIDUAL each lane's own vectors of the residuals.
 
-   The kernel defines Tile, Spot, `row_spot` and `column_spot`, and gives STORE_BYTES of local memory as `room`. #}
+   The kernel defines Tile, Spot, `row_spot`, `column_spot` and `owns`, which says whether a row and a column that exist
+   make a result of this block. It gives STORE_BYTES of local memory as `room`. #}
 {% from "common/epilogue.cl" import finisher, stepper with context %}
 {% from "common/elements.cl" import reader with context %}
 {% set per_column = epilogue.steps | reject("in", epilogue.residuals) | list %}
@@ -50,11 +51,8 @@ INLINE uint2 start_of(int vector) {
 INLINE Spot spot_of(Sizes sizes, Tile tile, int m, int vector) {
     const Spot a = row_spot(sizes, tile, block_of(get_local_id(0) / 32, m), start_of(vector).x);
     const Spot b = column_spot(sizes, tile, start_of(vector).y);
-{% if OVERLAPS %}
-    if (!owns_sector(tile, block_of(get_local_id(0) / 32, m), start_of(vector).x, a.offset + b.offset))
-        return (Spot){ a.offset + b.offset, b.channel, false };
-{% endif %}
-    return (Spot){ a.offset + b.offset, b.channel, a.exists & b.exists & (!BANDED || a.channel == b.channel) };
+    const bool is_own = owns(tile, block_of(get_local_id(0) / 32, m), start_of(vector).x, a, b);
+    return (Spot){ a.offset + b.offset, b.channel, is_own && a.exists & b.exists };
 }
 
 {% if STAGED and not ROUNDED %}

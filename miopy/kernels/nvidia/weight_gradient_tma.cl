@@ -63,6 +63,10 @@ INLINE Spot column_spot(Sizes sizes, Tile tile, uint place) {
                    (FILTERS % TILE_N == 0 || filter < FILTERS) & (!BANDED || of_all < ALL_FILTERS) };
 }
 
+INLINE bool owns(Tile tile, uint block, int row, Spot of_row, Spot of_column) {
+    return of_row.channel == of_column.channel;
+}
+
 {% include "nvidia/tile_store.cl" %}
 
 INLINE uint line_of(uint d, uint h, uint w) { return (d * LOADED_H + h) * LOADED_W + w; }

@@ -11,8 +11,7 @@ from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.common.cost import least_bytes
-from miopy.solvers.common.geometry import Strides
-from miopy.solvers.common.grid import balanced, ceil_div, round_up
+from miopy.solvers.common.grid import balanced, ceil_div
 from miopy.solvers.common.matrix import Axis
 from miopy.solvers.common.sliding_window import Slide, SlidingWindow, sliding_window_of
 from miopy.solvers.nvidia.tma_operands import tma_strides, with_source
@@ -36,23 +35,6 @@ class Part(NamedTuple):
     firsts: tuple[int, ...]
 
 
-class Operands(NamedTuple):
-    parts: tuple[Part, ...]
-    # Gives the result its layout.
-    after: Plan
-    elements: int
-    # By the largest part.
-    moved_bytes: float
-
-    @property
-    def window(self) -> SlidingWindow:
-        return self.parts[0].window
-
-    @property
-    def band(self) -> "Band":
-        return _band(self.window.groups, self.window.channels, self.window.filters)
-
-
 class Band(NamedTuple):
     """The groups that the kernel takes as one."""
 
@@ -62,12 +44,18 @@ class Band(NamedTuple):
     number: int
 
 
-@functools.lru_cache(maxsize=64)
-def _band(groups: int, channels: int, filters: int) -> Band:
-    """About the shortest line of channels. TMA starts on multiples of eight."""
-    step = 8 // math.gcd(8, channels, filters)
-    merged = min(max(32 // channels // step, 1) * step, groups)
-    return Band(merged * channels, merged * filters, ceil_div(groups, merged))
+class Operands(NamedTuple):
+    parts: tuple[Part, ...]
+    band: Band
+    # Gives the result its layout.
+    after: Plan
+    elements: int
+    # By the largest part.
+    moved_bytes: float
+
+    @property
+    def window(self) -> SlidingWindow:
+        return self.parts[0].window
 
 
 class _Cut(NamedTuple):
@@ -85,7 +73,14 @@ def operands_of(problem: ConvProblem, device: Device) -> Operands:
     if MOST_COPIED_BYTES < (copied := parts[0].copying.workspace_bytes) < MOST_COPIED_BYTES * _MOST_PARTS:
         parts = tuple(_part(window, cut, problem.dtype, device) for cut in _cuts(window, copied / window.batch))
     moved = least_bytes(problem) / len(parts)
-    return Operands(parts, _laying_out(problem, window, device), problem.elements_of("w"), moved)
+    return Operands(parts, _band(window), _laying_out(problem, window, device), problem.elements_of("w"), moved)
+
+
+def _band(window: SlidingWindow) -> Band:
+    """About the shortest line of channels. TMA starts on multiples of eight."""
+    step = 8 // math.gcd(8, window.channels, window.filters)
+    merged = min(max(32 // window.channels // step, 1) * step, window.groups)
+    return Band(merged * window.channels, merged * window.filters, ceil_div(window.groups, merged))
 
 
 def _cuts(window: SlidingWindow, image_bytes: float) -> Iterator[_Cut]:
@@ -125,14 +120,9 @@ def _part(whole: SlidingWindow, cut: _Cut, dtype: str, device: Device) -> Part:
     ):
         sizes = [getattr(slide, size) for slide in window.slides]
         if tma_strides((whole.batch, *(getattr(slide, size) for slide in whole.slides)), given, 2) is None:
-            # A slab is dense from its axis on, so the planes before that are copied as images are.
-            planes = math.prod(sizes[: cut.axis])
-            shape = (window.batch * planes, channels, *[1] * cut.axis, *sizes[cut.axis :])
-            given = replace(given, outer=given.spatial[cut.axis - 1]) if planes > 1 else given
-            copy, name, _ = channels_last(name, dtype, shape, given, device, first)
-            copying, first, pitch = copying + copy, 0, round_up(channels, 8)
-            outer, *spatial = (math.prod(sizes[axis:]) * pitch for axis in range(4))
-            given = Strides(outer, 1, tuple(spatial))
+            shape = (window.batch, channels, *sizes)
+            copy, name, given = channels_last(name, dtype, shape, given, device, first, cut.axis)
+            copying, first = copying + copy, 0
         buffers.append(name)
         firsts.append(first)
         strides.append(tma_strides((window.batch, *sizes), given, 2))

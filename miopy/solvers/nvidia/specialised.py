@@ -87,6 +87,12 @@ class Store(NamedTuple):
         return (self.staged * 1024 + self.moments * 512) * warps + warps // 4 * tile_n * 8 + self.residual_bytes
 
 
+def store_along_rows(width: int, result_size: int, has_residual: bool = False) -> Store:
+    """For a result whose neighbours in memory are a tile's rows."""
+    rounded = result_size == 2 and not has_residual
+    return Store(width, staged=True, along_rows=True, rounded=rounded) if width > 1 else Store()
+
+
 def room_for_slots(device: Device, roles: Roles, store: Store, tile_n: int) -> int:
     return (
         device.static_local_bytes // roles.resident - _SIGNAL_BYTES - store.local_bytes(roles.multiplying_warps, tile_n)
@@ -118,8 +124,6 @@ def plan(
     is_real, walkers = device.architecture.inline_ptx, walkers or walkers_of(device, roles, tiles)
     trades = roles.multiplying_registers > roles.registers
     constants = {
-        "OVERLAPS": False,
-        "BANDED": False,
         **constants,
         "SPECIALISED": is_real,
         "WARPS_M": roles.multiplying_warps,

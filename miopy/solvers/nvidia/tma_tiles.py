@@ -4,7 +4,7 @@ import functools
 
 from miopy.solvers.common.grid import widest
 from miopy.solvers.nvidia import tma_boxes
-from miopy.solvers.nvidia.specialised import Store
+from miopy.solvers.nvidia.specialised import Store, store_along_rows
 from miopy.solvers.nvidia.tma_boxes import Box
 from miopy.solvers.nvidia.tma_operands import Source
 from miopy.solvers.space import Config
@@ -51,5 +51,4 @@ def store_of(source: Source, box: Box, config: Config, size: int, can_deal: bool
         return Store()
     straddles = box.block_w == 0 and box.lines > box.loaded_w
     width = widest(most, along_w.result_size, box.w, box.loaded_w if straddles else 0)
-    rounded = width > 1 and size == 2 and not has_residual
-    return Store(width, staged=width > 1, along_rows=width > 1, rounded=rounded)
+    return store_along_rows(width, size, has_residual)

@@ -1,5 +1,7 @@
 """Copies that make another axis contiguous, at the speed of memory (kernels/nvidia/transpose.cl)."""
 
+import math
+
 from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Launch, Plan
@@ -85,17 +87,22 @@ def transpose_launch(
 
 
 def channels_last(
-    name: str, dtype: str, shape: tuple[int, ...], strides: Strides, device: Device, first: int = 0
+    name: str, dtype: str, shape: tuple[int, ...], strides: Strides, device: Device, first: int = 0, axis: int = 0
 ) -> tuple[Plan, str, Strides]:
-    """A copy of `shape` (N, C, D, H, W) from dense planes, in which each pixel is a multiple of 16 bytes."""
-    batch, channels, depth, height, width = shape
-    size, pixels, target = dtypes.size_of(dtype), depth * height * width, f"{name}_channels_last"
-    pitch = round_up(channels, 16 // size)
-    images: Run = (batch, strides.outer, pixels * pitch)
+    """A dense copy of `shape` (N, C, D, H, W), in which each pixel is a multiple of 16 bytes.
+
+    The source starts at element `first`. It is whole images, or a slab of one that was cut along a spatial `axis`.
+    """
+    batch, channels, *spatial = shape
+    size, target = dtypes.size_of(dtype), f"{name}_channels_last"
+    pitch, planes, pixels = round_up(channels, 16 // size), math.prod(spatial[:axis]), math.prod(spatial[axis:])
+    # A slab is dense from its axis on, so the planes before that are copied as images are.
+    count, gap = batch * planes, strides.spatial[axis - 1] if planes > 1 else strides.outer
+    images: Run = (count, gap, pixels * pitch)
     columns: Run = (pixels, strides.spatial[2], pitch)
-    if strides.channel == 1 and strides.outer == pixels * channels:
-        images, columns = (1, 0, 0), (batch * pixels, channels, pitch)
+    if strides.channel == 1 and gap == pixels * channels:
+        images, columns = (1, 0, 0), (count * pixels, channels, pitch)
     rows = Axis(channels, strides.channel)
     launch = transpose_launch((name, target), dtype, images, columns, rows, pitch, device, first)
-    copied = Strides(pixels * pitch, 1, (height * width * pitch, width * pitch, pitch))
-    return Plan((launch,), {target: batch * pixels * pitch * size}), target, copied
+    outer, *steps = (math.prod(spatial[each:]) * pitch for each in range(4))
+    return Plan((launch,), {target: batch * outer * size}), target, Strides(outer, 1, tuple(steps))

@@ -243,7 +243,7 @@ def _tiling(problem: ConvProblem, device: Device, config: Config) -> _Tiling | N
         return None
     size = 4 if config.splits > 1 or len(operands.parts) > 1 else dtypes.size_of(problem.out_dtype)
     width = widest(min(16 // size, 8), window.channels)
-    store = Store(width, staged=width > 1, along_rows=width > 1, rounded=width > 1 and size == 2)
+    store = specialised.store_along_rows(width, size)
     room, loaded = (
         specialised.room_for_slots(device, roles, store, config.tile_n),
         tuple(map(sum, zip(box, reaches, strict=True))),
