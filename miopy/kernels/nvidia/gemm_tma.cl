@@ -11,10 +11,17 @@
 // Pixels and weights each have a ring of slots. If a slot of weights has all the taps of a box, the two are JOINT, and
 // share their signals. STATIONARY weights fit whole, and are loaded once. Columns are filters, or with COLUMN_PHASES
 // each filter's stride phases along W. `maps` is 256 bytes of scratch for each work-group.
+//
+// With few filters, reading the pixels takes longer than multiplying them. So ROLLED_TAPS along D can stand side by side
+// in one wide product. A work-group then walks along D, and loads each plane once. The sums move on by one tap from
+// plane to plane, and those of the last tap are a result.
 {% from "common/epilogue.cl" import result_type with context %}
 {{ result_type(epilogue) }}
 {% include "nvidia/ring.cl" %}
 {% include "nvidia/gemm_tma_loads.cl" %}
+
+#define SUMS (ROLLED_TAPS * TILE_N / 2)
+#define FOR_EACH_SUM(m, i) WARP_UNROLL for (int m = 0; m < WARP_M; m++) WARP_UNROLL for (int i = SUMS - 1; i >= 0; i--)
 
 typedef struct { index_t offset, channel; bool exists; } Spot;
 
@@ -48,8 +55,7 @@ INLINE bool owns(Tile tile, uint block, int row, Spot of_row, Spot of_column) {
 {% include "nvidia/tile_store.cl" %}
 
 // `line` is where the tap starts in the box. The product is added, or made `anew`.
-INLINE void multiply_tap(acc_t sums[WARP_M][TILE_N / 2], const Descriptor *blocks, uint line, Descriptor weights,
-                         bool anew) {
+INLINE void multiply_tap(acc_t sums[WARP_M][SUMS], const Descriptor *blocks, uint line, Descriptor weights, bool anew) {
     WARP_UNROLL for (int part = 0; part < LINE_BYTES / 32; part++)
         WARP_UNROLL for (int m = 0; m < WARP_M; m++) {
             const Descriptor a = moved(blocks[m], line * LINE_BYTES + part * (PIXELS_TRANSPOSED ? 2048 : 32));
@@ -106,7 +112,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                 NO_UNROLL for (index_t box = tile.first_box; box < tile.end_box; box++, pixels = advanced(pixels)) {
                     const Corner corner = locate_box(sizes, tile, box);
                     {{ "" if GATHERERS else "load_pixels(pixels, pixel_map, corner);" }}
-                    if (!STATIONARY || number < WALKERS)
+                    if (!STATIONARY || IS_FIRST(number))
                         FOR_EACH_STEP(tap_h, tap_w) {
                             load_weights(weights, weight_map, sizes, tile, corner, tap_h, tap_w);
                             weights = advanced(weights);
@@ -133,13 +139,17 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
     const Result result = RESULT;
     {{ "DECLARE_WARP(lanes);" * (MOMENTS or ROUNDED) }}
     {{ "Moments moments = { 0 };" * MOMENTS }}
+    {{ "acc_t sums[WARP_M][SUMS] = { 0 };" * (ROLLED_TAPS > 1) }}
     FOR_EACH_TILE(number) {
         const Tile tile = enter_tile(&sizes, number);
         acc_t accumulators[WARP_M][TILE_N / 2];
         start_tile(accumulators, result, sizes, tile, room);
 {% if PROMOTES %}
         // wgmma keeps too few bits of a float8 product's sums, so each step's are added up outside it.
-        acc_t sums[WARP_M][TILE_N / 2];
+        acc_t sums[WARP_M][SUMS];
+{% elif ROLLED_TAPS > 1 %}
+        FOR_EACH_SUM(m, i) sums[m][i] = i < TILE_N / 2 ? 0 : sums[m][i - TILE_N / 2];
+        FOR_EACH_SUM(m, i) pin_accumulator(&sums[m][i]);
 {% else %}
 #define sums accumulators
 {% endif %}
@@ -160,7 +170,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
 {% else %}
                 if (opens_box && id == 0) load_pixels(pixels, pixel_map, corner);
 {% endif %}
-                if (id == 0 && (!STATIONARY || number < WALKERS))
+                if (id == 0 && (!STATIONARY || IS_FIRST(number)))
                     load_weights(weights, weight_map, sizes, tile, corner, tap_h, tap_w);
                 barrier(CLK_LOCAL_MEM_FENCE);
 {% if ACTIVATORS %}
@@ -168,7 +178,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                 barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 {% endif %}
-                if (!JOINT && (!STATIONARY || number < WALKERS)) await_filled(weights);
+                if (!JOINT && (!STATIONARY || IS_FIRST(number))) await_filled(weights);
                 const uint weight_line = WEIGHTS_TRANSPOSED ? 128 : LINE_BYTES;
                 const Descriptor first = describe(slot_of(weights), weight_line, 8 * weight_line, 64 * LINE_BYTES);
                 wgmma_fence();
@@ -196,6 +206,10 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
             release_previous(pixels);
             if (!JOINT && !STATIONARY) release_previous(weights);
         }
+{% if ROLLED_TAPS > 1 %}
+        FOR_EACH_SUM(m, i) pin_accumulator(&sums[m][i]);
+        FOR_EACH_ACCUMULATOR(m, i) accumulators[m][i] = sums[m][SUMS - TILE_N / 2 + i];
+{% endif %}
         // Located afresh, or the offsets of start_tile would take up registers all through the loop.
         const Tile done = enter_tile(&sizes, unknown(number));
         store_tile(accumulators, result, sizes, done, room{{ ", lanes" * (MOMENTS or ROUNDED) }}
@@ -203,7 +217,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
 {% if MOMENTS %}
         const index_t image = IMAGES > 1 ? done.n : 0;
         const index_t next =
-            number + WALKERS >= TILES ? IMAGES : IMAGES > 1 ? locate_tile(sizes, number + WALKERS).n : 0;
+            number + TILE_STEP >= END_TILE ? IMAGES : IMAGES > 1 ? locate_tile(sizes, number + TILE_STEP).n : 0;
         if (next > image) write_moments(&moments, parts, sizes, done.column, image, next, room);
 {% endif %}
     }

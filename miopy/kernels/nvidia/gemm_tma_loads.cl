@@ -9,8 +9,24 @@
 // Of one group, as CHANNELS and FILTERS are.
 #define COLUMNS (FILTERS * COLUMN_PHASES)
 
-// Its first column and pixel, and the boxes of its split.
-typedef struct { index_t column, group, w, h, d, n, split, first_box, end_box; } Tile;
+// Its first column and pixel, and the boxes of its split. It reads from `plane` on, which is `d` unless taps roll.
+typedef struct { index_t column, group, w, h, d, n, plane, split, first_box, end_box; } Tile;
+
+{% if ROLLED_TAPS > 1 %}
+// Each work-group has a run of tiles. It starts early, on those that only prepare its first result's sums.
+#define PREPARING (ROLLED_TAPS - 1)
+#define RUN CEIL_DIV(TILES - PREPARING, WALKERS)
+#define FIRST_TILE ((uindex_t)get_group_id(0) * RUN)
+#define END_TILE min(FIRST_TILE + RUN + PREPARING, (uindex_t)TILES)
+#define TILE_STEP 1
+#define IS_FIRST(number) (number == FIRST_TILE)
+{% else %}
+#define FIRST_TILE get_group_id(0)
+#define END_TILE TILES
+#define TILE_STEP WALKERS
+#define IS_FIRST(number) (number < WALKERS)
+{% endif %}
+#define FOR_EACH_TILE(number) NO_UNROLL for (uindex_t number = FIRST_TILE; number < END_TILE; number += TILE_STEP)
 
 // Stride phases differ in their work, so each lap of the work-groups takes one. Gives the number within the phase.
 INLINE uindex_t take_phase(index_t *phase, Sizes sizes, uindex_t number) {
@@ -22,19 +38,22 @@ INLINE uindex_t take_phase(index_t *phase, Sizes sizes, uindex_t number) {
 
 INLINE Tile locate_tile(Sizes sizes, uindex_t number) {
     Tile tile;
+{% if ROLLED_TAPS > 1 %}
+    const bool has_started = number >= FIRST_TILE + PREPARING;
+    tile.plane = peel(&number, COUNT_D + PREPARING);
+    // A tile that only prepares lies beyond the result, and so stores nothing.
+    tile.d = has_started && tile.plane >= PREPARING ? tile.plane - PREPARING : COUNT_D;
+{% endif %}
     tile.column = peel(&number, CEIL_DIV(COLUMNS, TILE_N)) * TILE_N;
     tile.group = peel(&number, GROUPS);
     tile.w = peel(&number, CEIL_DIV(COUNT_W, BOX_W)) * BOX_W;
     tile.h = peel(&number, CEIL_DIV(COUNT_H, BOX_H)) * BOX_H;
-    tile.d = peel(&number, CEIL_DIV(COUNT_D, BOX_D)) * BOX_D;
+    if (ROLLED_TAPS == 1) tile.plane = tile.d = peel(&number, CEIL_DIV(COUNT_D, BOX_D)) * BOX_D;
     tile.n = (SPLITS == 1 ? number : peel(&number, CEIL_DIV(BATCH, BOX_N))) * BOX_N;
     tile.split = SPLITS == 1 ? 0 : number;
     tile.first_box = BOXES * tile.split / SPLITS, tile.end_box = BOXES * (tile.split + 1) / SPLITS;
     return tile;
 }
-
-#define FOR_EACH_TILE(number) \
-    NO_UNROLL for (uindex_t number = get_group_id(0); number < TILES; number += WALKERS)
 
 INLINE Tile enter_tile(Sizes *sizes, uindex_t number) {
     index_t phase = 0;
@@ -53,11 +72,9 @@ INLINE Corner locate_box(Sizes sizes, Tile tile, uindex_t box) {
     corner.tap_w = HALO >= 1 ? 0 : peel(&box, TAPS_W);
     corner.tap_h = HALO >= 2 ? 0 : peel(&box, TAPS_H);
     corner.tap_d = box, corner.n = tile.n;
-{% for axis in "whd" %}
-{% set AXIS = axis | upper %}
-    corner.{{ axis }} =
-        ORIGIN_{{ AXIS }} + tile.{{ axis }} * STEP_{{ AXIS }} + corner.tap_{{ axis }} * TAP_STEP_{{ AXIS }};
-{% endfor %}
+    corner.w = ORIGIN_W + tile.w * STEP_W + corner.tap_w * TAP_STEP_W;
+    corner.h = ORIGIN_H + tile.h * STEP_H + corner.tap_h * TAP_STEP_H;
+    corner.d = ORIGIN_D + tile.plane * STEP_D + corner.tap_d * TAP_STEP_D;
     return corner;
 }
 
@@ -122,11 +139,12 @@ INLINE Tensor weight_tensor(global const element_t *w, Sizes sizes) {
 INLINE void load_weights(Ring ring, TensorMap map, Sizes sizes, Tile tile, Corner corner, int first_h, int first_w) {
     await_free(ring);
     arrive_announcing(filled_signal(ring), SLOT_H * SLOT_W * TAP_BYTES);
-    NO_UNROLL for (int tap = 0; tap < SLOT_H * SLOT_W; tap++) {
+    NO_UNROLL for (uint part = 0; part < SLOT_H * SLOT_W * ROLLED_TAPS; part++) {
+        const int tap = part / ROLLED_TAPS;
         const index_t w = FIRST_TAP_W + (corner.tap_w + first_w + tap % SLOT_W) * FILTER_STEP_W;
         const index_t h = FIRST_TAP_H + (corner.tap_h + first_h + tap / SLOT_W) * FILTER_STEP_H;
-        const index_t d = FIRST_TAP_D + corner.tap_d * FILTER_STEP_D;
-        const shared_t target = slot_of(ring) + tap * TAP_BYTES, signal = filled_signal(ring);
+        const index_t d = FIRST_TAP_D + (corner.tap_d + (int)(part % ROLLED_TAPS)) * FILTER_STEP_D;
+        const shared_t target = slot_of(ring) + part * (TAP_BYTES / ROLLED_TAPS), signal = filled_signal(ring);
 {% if DEALT %}
         copy_box(target, map, ((d * KERNEL_H + h) * KERNEL_W + w) * W_TAP + corner.channel, 0, 0, 0,
                  (tile.group * FILTERS + tile.column) / (4 * STORE_WIDTH), signal);

@@ -15,13 +15,15 @@ from miopy.solvers.common.grid import ceil_div, round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
 from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_extras, tma_operands
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
-from miopy.solvers.nvidia.tma_pipeline import Pipeline, Rings, pipeline_of
+from miopy.solvers.nvidia.tma_pipeline import MOST_COLUMNS, Pipeline, Rings, pipeline_of
 from miopy.solvers.nvidia.tma_tiles import box_of
 from miopy.solvers.space import Config, Space, covering
 
 _TILES_M = (64, 128, 192, 256, 384, 512)
 _TILES_N = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 _LINES = (32, 64, 128)
+# The `halo` with which the taps of the outermost axis roll (kernels/nvidia/gemm_tma.cl).
+ROLLING = 3
 # A larger copy of the source, with the weights, would pass the usual limit on the workspace.
 _MOST_COPIED_BYTES = 200 << 20
 # The tiles, multiplying warps and resident work-groups that the default is chosen from.
@@ -72,13 +74,14 @@ class ImplicitGemmHalo(Solver):
         sources, window = tma_operands.sources_of(problem, device), sliding_window_of(problem)
         phases, elements = tma_operands.column_phases(problem), problem.elements_of(problem.result)
         depth = window.patch * dtypes.size_of(problem.dtype)
+        rolls = any(_for_halo(source, ROLLING) for source in sources.values())
         choices = {
             "tile_m": _TILES_M,
             "tile_n": covering(_tiles_n(phases), window.filters * phases),
             "warps_m": (4, 8, 12),
             "resident": (1, 2),
             "line_bytes": _LINES,
-            "halo": tma_boxes.halos_of(window),
+            "halo": tma_boxes.halos_of(window) + [ROLLING] * rolls,
             "square": (0, 1),
             "reading": sorted(sources),
             "pack": (0, 1),
@@ -99,8 +102,8 @@ class ImplicitGemmHalo(Solver):
         return Pipeline.plan(*_with_extras(pipeline))
 
     def pipeline(self, problem: ConvProblem, device: Device, config: Config) -> Pipeline | None:
-        source = tma_operands.sources_of(problem, device)[config.reading]
-        if config.halo and config.reading == Reading.UNFOLDED:
+        source = _for_halo(tma_operands.sources_of(problem, device)[config.reading], config.halo)
+        if source is None or (config.halo and config.reading == Reading.UNFOLDED):
             return None
         pipeline = pipeline_of(problem, device, source, config)
         return next(
@@ -154,10 +157,17 @@ def _with_extras(
     return pipeline, rings
 
 
+def _for_halo(source: Source, halo: int) -> Source | None:
+    if halo != ROLLING:
+        return source
+    rolled = tma_operands.rolled(source)
+    return rolled if rolled and rolled.rolled_taps * source.columns <= MOST_COLUMNS else None
+
+
 def _tiles_n(phases: int) -> list[int]:
     """Whole filters, each with all its phases."""
     return sorted(
-        {tile for tile in (round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N) if tile <= 256}
+        {tile for tile in (round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N) if tile <= MOST_COLUMNS}
     )
 
 
@@ -184,10 +194,12 @@ def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: 
     packs = _packs(problem, device, source)
     halos = [0] if reading == Reading.UNFOLDED else tma_boxes.halos_of(window)
     halos = halos[-1:] if source.gathering_warps else halos
-    for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, halos, (0, 1)):
-        if square > halo or (box := box_of(source, device.shapes_vary, tile_m, halo, square)) is None:
+    for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, [*halos, ROLLING], (0, 1)):
+        if square > halo or (read := _for_halo(source, halo)) is None:
             continue
-        boxes = box.count(tma_boxes.extents_of(window)) * window.phases
+        if (box := box_of(read, device.shapes_vary, tile_m, halo, square)) is None:
+            continue
+        boxes = box.count(tma_boxes.extents_of(read.window)) * window.phases
         for tile_n, pack in itertools.product(tiles_n, packs):
             tiles = boxes * ceil_div(columns, tile_n) * window.groups
             # Small tiles only serve to fill the device, and a second work-group needs tiles to spare.

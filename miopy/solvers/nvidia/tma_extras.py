@@ -64,10 +64,10 @@ def _with_roles(pipeline: "Pipeline") -> "Pipeline | None":
     config, gathering = pipeline.config, pipeline.source.gathering_warps
     blocks = config.tile_m // (16 * config.warps_m)
     carried = pipeline.store.moments * (config.tile_n // 32 * 3 + 4 * blocks + 12)
-    held = blocks * config.tile_n // 2 * (1 + pipeline.promotes) + carried
+    held = blocks * pipeline.product_columns // 2 * (1 + pipeline.promotes) + carried
     wishes = (88, 72) if extras_of(pipeline.problem).input_terms else (56, 40)
     activating = wishes if pipeline.activates and not gathering else ()
-    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, config.tile_n, activating)
+    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, pipeline.product_columns, activating)
     return roles and replace(pipeline, roles=roles)
 
 

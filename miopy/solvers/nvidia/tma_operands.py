@@ -54,6 +54,8 @@ class Source:
     # Whether a line of local memory is 64 pixels of one channel.
     in_planes: bool = False
     gathering_warps: int = 0
+    # The taps along D that are multiplied side by side. The window then has only the first.
+    rolled_taps: int = 1
 
     @property
     def columns(self) -> int:
@@ -113,6 +115,21 @@ def sources_of(problem: ConvProblem, device: Device) -> dict[int, Source]:
     return {int(reading): source for reading, source in sources.items()}
 
 
+@functools.lru_cache(maxsize=64)
+def rolled(source: Source) -> Source | None:
+    """With its taps along D side by side. Where the filter has one there, H and D change places."""
+    window, (depth, height, width) = source.window, source.kernel
+    along_d, along_h, along_w = window.slides
+    if depth == 1:
+        along_d, along_h, depth, height = along_h, along_d, height, depth
+    is_strided = window.phases > 1 or any(slide.step > 1 for slide in window.slides)
+    if is_strided or window.groups > 1 or along_d.tap_step > 1 or not 1 < depth == along_d.most_taps:
+        return None
+    first = replace(along_d, phases=(replace(along_d.phases[0], taps=1),))
+    window = replace(window, slides=(first, along_h, along_w))
+    return replace(source, window=window, kernel=(depth, height, width), rolled_taps=depth)
+
+
 def column_phases(problem: ConvProblem) -> int:
     """With channels first the phases along W are merged, since one alone would store every other element."""
     window, axis = sliding_window_of(problem), geometry_of(problem).axes[2]
@@ -159,11 +176,11 @@ def _flat(window: SlidingWindow) -> SlidingWindow:
 
 
 def _unfolded(problem: ConvProblem, device: Device) -> Source | None:
-    """A 1x1 on the patches, in the order of the weights. Only where they take no more memory than x and y."""
+    """A 1x1 on the patches, in the order of the weights. Only where they take no more memory than the tensors."""
     window, size = sliding_window_of(problem), dtypes.size_of(problem.dtype)
     patch, plane = window.patch, window.pixels // window.batch
     pitch = round_up(patch, 16 // size)
-    if window.pixels * pitch * size > problem.bytes_of("x") + problem.bytes_of("y"):
+    if window.pixels * pitch * size > sum(map(problem.bytes_of, "xwy")):
         return None
     is_oihw = window.channels > 1 and window.w_channel > window.slides[2].w_stride
     patches = patch_matrix(problem, window, not is_oihw, 1, device.shapes_vary)

@@ -20,6 +20,8 @@ from miopy.solvers.nvidia.tma_operands import Source, Weights
 from miopy.solvers.nvidia.tma_tiles import box_of, store_of
 from miopy.solvers.space import Config
 
+# Of one wgmma.
+MOST_COLUMNS = 256
 _MOST_STAGES, _MOST_STATIONARY_STAGES = 8, 32
 # A slot of weights takes several taps while it stays this small, and their instructions this few.
 _MOST_SLOT_BYTES, _MOST_UNROLLED = 24 * 1024, 100
@@ -55,9 +57,21 @@ class Pipeline:
     @property
     def walkers(self) -> int:
         """For moments, each keeps its columns."""
+        if self.source.rolled_taps > 1:
+            return ceil_div(max(self.tiles - self.source.rolled_taps + 1, 0), self.run)
         return specialised.walkers_of(
             self.device, self.roles, self.tiles, self.column_tiles if self.store.moments else 1
         )
+
+    @property
+    def run(self) -> int:
+        """The tiles that one work-group stores."""
+        stored = max(self.tiles - self.source.rolled_taps + 1, 1)
+        return ceil_div(stored, self.device.compute_units * self.config.resident)
+
+    @property
+    def product_columns(self) -> int:
+        return self.config.tile_n * self.source.rolled_taps
 
     @property
     def box_bytes(self) -> int:
@@ -66,7 +80,9 @@ class Pipeline:
     @functools.cached_property
     def tiles(self) -> int:
         window = self.source.window
-        return self.box.count(tma_boxes.extents_of(window)) * self.column_tiles * window.phases * self.config.splits
+        batch, depth, *plane = tma_boxes.extents_of(window)
+        boxes = self.box.count((batch, depth + self.source.rolled_taps - 1, *plane))
+        return boxes * self.column_tiles * window.phases * self.config.splits
 
     @property
     def pixel_bytes(self) -> int:
@@ -74,7 +90,7 @@ class Pipeline:
 
     @property
     def tap_bytes(self) -> int:
-        return round_up(self.config.tile_n, 64 if self.weights.transposed else 8) * self.config.line_bytes
+        return round_up(self.product_columns, 64 if self.weights.transposed else 8) * self.config.line_bytes
 
     @property
     def promotes(self) -> bool:
@@ -152,9 +168,7 @@ class Pipeline:
         means = [sum(phase.taps for phase in slide.phases) / len(slide.phases) for slide in window.slides]
         taps = max(math.prod(means[3 - config.halo :]), 1)
         steps = taps / (rings.slot_h * rings.slot_w)
-        weight_taps = (
-            taps / ceil_div(self.tiles, self.device.compute_units * config.resident) if rings.stationary else taps
-        )
+        weight_taps = taps / self.run if rings.stationary else taps
         weight_line = 128 if self.weights.transposed else config.line_bytes
         lines = 0 if source.gathering_warps else box.lines
         exposed = 0 if source.gathering_warps else 1 / (rings.pixel_stages - 1)
@@ -173,7 +187,7 @@ class Pipeline:
         work = tma_cost.Work(
             self.roles,
             store,
-            self.tiles,
+            self.tiles if source.rolled_taps == 1 else self.walkers * (self.run + source.rolled_taps - 1),
             _least_bytes(self.problem)
             + (self.problem.residual + extras_of(self.problem).addend) * self.problem.bytes_of("residual")
             + 4 * (config.splits - 1) * source.results,
@@ -182,10 +196,10 @@ class Pipeline:
             run * result_size,
             boxes=self.chunks * window.mean_taps / taps / config.splits,
             instructions=taps * config.tile_m // 64 * config.line_bytes / 32,
-            columns=config.tile_n,
+            columns=self.product_columns,
             steps=steps,
             copies=(config.tile_m // 64 if source.in_planes else 1)
-            + weight_taps * (ceil_div(config.tile_n, 64) if self.weights.transposed else 1),
+            + weight_taps * (ceil_div(config.tile_n, 64) if self.weights.transposed else source.rolled_taps),
             lines=lines + weight_taps * self.tap_bytes / weight_line,
             copied_bytes=lines * config.line_bytes + weight_taps * self.tap_bytes,
             exposed=exposed if rings.stationary else max(exposed, steps / (rings.weight_stages - 1)),
@@ -237,6 +251,7 @@ class Pipeline:
             "PIXEL_BYTES": self.pixel_bytes,
             "TAP_BYTES": self.tap_bytes,
             "WEIGHT_BYTES": round_up(rings.slot_h * rings.slot_w * self.tap_bytes, 1024),
+            "ROLLED_TAPS": source.rolled_taps,
             "COLUMN_PHASES": source.column_phases,
             "PIXELS_TRANSPOSED": source.in_planes,
             "WEIGHTS_TRANSPOSED": weights.transposed,
@@ -262,7 +277,7 @@ class Pipeline:
             transposed=(source.in_planes, weights.transposed),
             constants=constants,
             sizes=sizes,
-            context={"padding_mode": window.padding_mode, **activation},
+            context={"padding_mode": window.padding_mode, "wgmma_n": self.product_columns, **activation},
             wide=window.wide,
             seconds=self.kernel_seconds(rings),
             walkers=self.walkers,
@@ -279,8 +294,9 @@ _least_bytes = functools.lru_cache(maxsize=64)(least_bytes)
 def pipeline_of(problem: ConvProblem, device: Device, source: Source, config: Config) -> Pipeline | None:
     """None if the config cannot be built, its rings aside."""
     size, line = dtypes.size_of(problem.dtype), config.line_bytes
-    accumulators = config.tile_m * config.tile_n // (32 * config.warps_m) * (2 if size == 1 else 1)
-    roles = specialised.roles_of(config.warps_m, source.gathering_warps, config.resident, accumulators, config.tile_n)
+    columns = config.tile_n * source.rolled_taps
+    accumulators = config.tile_m * columns // (32 * config.warps_m) * (2 if size == 1 else 1)
+    roles = specialised.roles_of(config.warps_m, source.gathering_warps, config.resident, accumulators, columns)
     if roles is None or config.tile_m % (16 * config.warps_m) or config.tile_n % source.column_phases:
         return None
     if source.window.groups > 1 and source.window.channels * size % line:  # It would end in the next group's channels.
@@ -291,6 +307,9 @@ def pipeline_of(problem: ConvProblem, device: Device, source: Source, config: Co
         weights = tma_operands.weights_in_place(source, problem.dtype)
     box = box_of(source, device.shapes_vary, config.tile_m, config.halo, config.square)
     if weights is None or box is None:
+        return None
+    is_one_product = source.columns <= config.tile_n and columns <= MOST_COLUMNS and not weights.transposed
+    if source.rolled_taps > 1 and (not is_one_product or config.splits > 1 or size == 1):
         return None
     result_size = 4 if config.splits > 1 else source.result_size
     is_rows = weights.filter == math.prod(source.kernel) * weights.tap or source.kernel == (1, 1, 1)

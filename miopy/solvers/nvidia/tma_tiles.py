@@ -24,6 +24,8 @@ def box_of(source: Source, shapes_vary: bool, rows: int, halo: int, square: int)
         return None if square else tma_boxes.overlapping_box(rows)
     most = 1 << 16 if source.gathering_warps else tma_boxes.MOST_BOX_ELEMENTS
     limits = (most, *(most // slide.step for slide in window.slides))
+    if source.rolled_taps > 1:
+        extents = (extents[0], 1, extents[2] if window.slides[1].count > 1 else 1, extents[3])
     # With channels first, memory is read or written a row of the box at a time.
     run_cost = 2.0 * (bool(source.gathering_warps) + (window.result.channel > 1))
     multiple = widest(8, extents[3]) if run_cost else 1

@@ -72,6 +72,23 @@ def test_each_way_of_loading(hopper, case):
 
 
 @pytest.mark.parametrize(
+    ("x_shape", "w_shape", "channels_last", "settings", "changes"),
+    [
+        ((2, 40, 7, 9, 11), (32, 40, 3, 3, 3), True, EPILOGUE, {"square": 1, "pack": 0}),
+        ((1, 16, 6, 5, 18), (3, 16, 4, 2, 3), False, {"padding_mode": "reflect"}, {"tile_n": 8, "reading": 3}),
+        ((3, 24, 21, 50), (32, 24, 5, 3), True, {"direction": "backward_data"}, {}),
+    ],
+    ids=["volume", "gathered", "rows_of_an_image"],
+)
+def test_taps_roll_along_the_outermost_axis(hopper, x_shape, w_shape, channels_last, settings, changes):
+    problem = make_problem(x_shape, w_shape, channels_last, padding=1, dtype="float16", **settings)
+    solver, config = registry.solvers()["ImplicitGemmHalo"], HALO | {"halo": 3, "square": 0, "reading": 0, "pack": 1}
+    config = miopy.Config(config | changes)
+    assert solver.pipeline(problem, hopper.device, config).source.rolled_taps == w_shape[2]
+    check_solver(hopper, problem, solver, config)
+
+
+@pytest.mark.parametrize(
     ("width", "settings"),
     [(24, {"scale": True, "bias": True, "activation": "prelu"}), (20, {"dtype": "bfloat16"}), (22, {"bias": True})],
 )

@@ -41,6 +41,11 @@ CASES = {
         Extras(moments="image"),
         {"halo": 2, "line_bytes": 32},
     ),
+    "moments_of_rolling_taps": (
+        make_problem((3, 16, 5, 9, 8), (32, 16, 3, 3, 3), True, padding=1, dtype="float16", bias=True),
+        Extras(input_activation=LEAKY, input_terms="image", moments="image"),
+        {"halo": 3, "line_bytes": 32},
+    ),
     "moments_over_stride_phases": (
         make_problem(
             (2, 64, 22, 30), (16, 64, 4, 4), True, stride=2, dtype="bfloat16", direction="backward_data", bias=True
