@@ -68,7 +68,7 @@ INLINE void multiply_tap(acc_t sums[WARP_M][SUMS], const Descriptor *blocks, uin
 #define FOR_EACH_STEP(h, w) \
     NO_UNROLL for (int h = 0; h < INNER_H; h += SLOT_H) NO_UNROLL for (int w = 0; w < INNER_W; w += SLOT_W)
 #define SLOTS_BYTES (PIXEL_STAGES * PIXEL_BYTES + WEIGHT_STAGES * WEIGHT_BYTES)
-#define LANDED_BYTES (ACTIVATORS ? PIXEL_STAGES * 8 : 0)
+#define LANDED_BYTES (REWRITERS ? PIXEL_STAGES * 8 : 0)
 
 KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                      {{ "global const float *input_scale, global const float *input_shift," * INPUT_TERMS }}
@@ -82,13 +82,14 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
     Ring weights = { pixels.slots + PIXEL_STAGES * PIXEL_BYTES, signals + (JOINT ? 0 : PIXEL_STAGES * 16),
                      WEIGHT_STAGES, WEIGHT_BYTES, 0, 0 };
     const uint id = get_local_id(0), warp = warp_number();
-{% if ACTIVATORS %}
+    {{ "DECLARE_WARP(lanes);" if MOMENTS or ROUNDED or PIECE_W else "" }}
+{% if REWRITERS and not PIECE_W %}
     const InputVectors vectors = { {{ "input_scale, input_shift" if INPUT_TERMS else "0" }} };
 {% endif %}
     const bool copies = warp == WARPS_M || !SPECIALISED;
 
-    init_ring(pixels, (GATHERERS ? GATHERERS : ACTIVATORS ? ACTIVATORS / 32 : 1) + JOINT);
-    if (ACTIVATORS && id < PIXEL_STAGES) init_signal(landed_signal(pixels) + id * 8, 1);
+    init_ring(pixels, (GATHERERS ? GATHERERS : REWRITERS ? REWRITERS / 32 : 1) + JOINT);
+    if (REWRITERS && id < PIXEL_STAGES) init_signal(landed_signal(pixels) + id * 8, 1);
     if (!JOINT) init_ring(weights, 1);
     if (copies) {
         draft_map(drafts, weight_tensor(w, sizes));
@@ -119,13 +120,15 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                         }
                 }
             }
-{% if GATHERERS or ACTIVATORS %}
+{% if GATHERERS or REWRITERS %}
         if (warp > WARPS_M)
             FOR_EACH_TILE(number) {
                 const Tile tile = enter_tile(&sizes, number);
                 NO_UNROLL for (index_t box = tile.first_box; box < tile.end_box; box++, pixels = advanced(pixels))
 {% if GATHERERS %}
                     gather_pixels(pixels, memory, source, sizes, locate_box(sizes, tile, box), id - WARPS_M * 32 - 32);
+{% elif PIECE_W %}
+                    transpose_pixels(pixels, lanes, id - WARPS_M * 32 - 32);
 {% else %}
                     activate_pixels(pixels, memory, vectors, sizes, locate_box(sizes, tile, box),
                                     id - WARPS_M * 32 - 32);
@@ -137,7 +140,6 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
 
     TAKE_REGISTERS(MULTIPLYING_REGISTERS);
     const Result result = RESULT;
-    {{ "DECLARE_WARP(lanes);" * (MOMENTS or ROUNDED) }}
     {{ "Moments moments = { 0 };" * MOMENTS }}
     {{ "acc_t sums[WARP_M][SUMS] = { 0 };" * (ROLLED_TAPS > 1) }}
     FOR_EACH_TILE(number) {
@@ -173,8 +175,10 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                 if (id == 0 && (!STATIONARY || IS_FIRST(number)))
                     load_weights(weights, weight_map, sizes, tile, corner, tap_h, tap_w);
                 barrier(CLK_LOCAL_MEM_FENCE);
-{% if ACTIVATORS %}
-                if (opens_box && id < ACTIVATORS) activate_pixels(pixels, memory, vectors, sizes, corner, id);
+{% if PIECE_W %}
+                if (opens_box) transpose_pixels(pixels, lanes, id);
+{% elif REWRITERS %}
+                if (opens_box && id < REWRITERS) activate_pixels(pixels, memory, vectors, sizes, corner, id);
                 barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 {% endif %}
@@ -184,7 +188,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
                 wgmma_fence();
                 WARP_UNROLL for (int tap = 0; tap < SLOT_H * SLOT_W; tap++) {
                     const uint line = (tap_h + tap / SLOT_W) * TAP_STEP_H * LOADED_W
-                                      + (tap_w + tap % SLOT_W) * TAP_STEP_W;
+                                      + (tap_w + tap % SLOT_W) * TAP_STEP_W + SKIPPED_LINES;
                     multiply_tap(sums, blocks, line, moved(first, tap * TAP_BYTES), PROMOTES && tap == 0);
                     if (tap > 0) continue;
                     // With one tap under way, the slots of the step before can go.

@@ -78,9 +78,9 @@ INLINE Corner locate_box(Sizes sizes, Tile tile, uindex_t box) {
     return corner;
 }
 
-// What TMA signals. With ACTIVATORS it is a signal of its own, behind those of both rings.
+// What TMA signals. With REWRITERS it is a signal of its own, behind those of both rings.
 INLINE shared_t landed_signal(Ring ring) {
-    return ACTIVATORS ? ring.signals + (PIXEL_STAGES + WEIGHT_STAGES) * 16 + ring.slot * 8 : filled_signal(ring);
+    return REWRITERS ? ring.signals + (PIXEL_STAGES + WEIGHT_STAGES) * 16 + ring.slot * 8 : filled_signal(ring);
 }
 
 {% if input_activation %}
@@ -88,6 +88,8 @@ INLINE shared_t landed_signal(Ring ring) {
 {% endif %}
 {% if GATHERERS %}
 {% include "nvidia/pixel_gather.cl" %}
+{% elif PIECE_W %}
+{% include "nvidia/pixel_transposition.cl" %}
 {% elif PIXELS_TRANSPOSED %}
 // Channels first, with one tap: a line is 64 pixels of a channel.
 INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
@@ -106,7 +108,7 @@ INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {
 INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
     return (Tensor){ source, { GROUPS * CHANNELS, SOURCE_W, SOURCE_H, SOURCE_D, BATCH },
                      { 1, SOURCE_STRIDE_W, SOURCE_STRIDE_H, SOURCE_STRIDE_D, SOURCE_STRIDE_N },
-                     { PER_LINE, LOADED_W, LOADED_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 }, ACTIVATORS > 0 };
+                     { PER_LINE, LOADED_W, LOADED_H, BOX_D, BOX_N }, { 1, STEP_W, STEP_H, STEP_D, 1 }, REWRITERS > 0 };
 }
 
 INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {

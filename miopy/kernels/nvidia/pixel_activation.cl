@@ -1,8 +1,8 @@
 {# The activation before a convolution, on the pixels' way into gemm_tma.cl's slots.
 
-   Gathering warps apply it in their registers. What TMA has copied, ACTIVATORS further work-items rewrite in place,
-   between the signal that it has landed and the one that the slot is filled. An activation alone keeps the padding's
-   zeros. After a scale and a shift it would not, so then only the pixels of the source are rewritten. #}
+   Warps that gather or transpose apply it in their registers. What TMA has copied as lines, REWRITERS further work-items
+   rewrite in place, between the signal that it has landed and the one that the slot is filled. An activation alone
+   keeps the padding's zeros. After a scale and a shift it would not, so then only the source's pixels are rewritten. #}
 {% from "common/elements.cl" import pair_rounder with context %}
 {% from "common/input_activation.cl" import input_activator with context %}
 {% set dtype = input_activation.dtype %}
@@ -42,9 +42,9 @@ INLINE uint4 activated_with(uint4 piece, const InputTerms *terms) {
 }
 INLINE uint4 activated(uint4 piece) { return activated_with(piece, 0); }
 
-{% if ACTIVATORS %}
+{% if REWRITERS and not PIECE_W %}
 #define LINE_PIECES (LINE_BYTES / 16)
-#define LINES_AT_ONCE (ACTIVATORS / LINE_PIECES)
+#define LINES_AT_ONCE (REWRITERS / LINE_PIECES)
 typedef struct { global const float *scale, *shift; } InputVectors;
 
 INLINE bool is_in_source(Sizes sizes, Corner corner, uindex_t line) {
@@ -67,11 +67,11 @@ INLINE bool is_in_source(Sizes sizes, Corner corner, uindex_t line) {
     }
 {% endif %}
     await_round(landed_signal(ring), ring.parity);
-    NO_UNROLL for (uint first = 0; first < BOX_BYTES / LINE_BYTES; first += LINES_AT_ONCE * ACTIVATOR_BATCH) {
-        uint4 held[ACTIVATOR_BATCH];
-        local uint4 *pieces[ACTIVATOR_BATCH];
-        bool wanted[ACTIVATOR_BATCH];
-        UNROLL for (int i = 0; i < ACTIVATOR_BATCH; i++) {
+    NO_UNROLL for (uint first = 0; first < BOX_BYTES / LINE_BYTES; first += LINES_AT_ONCE * REWRITER_BATCH) {
+        uint4 held[REWRITER_BATCH];
+        local uint4 *pieces[REWRITER_BATCH];
+        bool wanted[REWRITER_BATCH];
+        UNROLL for (int i = 0; i < REWRITER_BATCH; i++) {
             const uint line = first + i * LINES_AT_ONCE + id / LINE_PIECES;
             const uint byte = line * LINE_BYTES + id % LINE_PIECES * 16;
             const uint swizzle = INPUT_TERMS ? byte / 128 % LINE_PIECES * 16 : 0;
@@ -80,8 +80,8 @@ INLINE bool is_in_source(Sizes sizes, Corner corner, uindex_t line) {
             held[i] = wanted[i] ? *pieces[i] : (uint4)(0);
             if (INPUT_TERMS) wanted[i] &= channel < CHANNELS & is_in_source(sizes, corner, line);
         }
-        UNROLL for (int i = 0; i < ACTIVATOR_BATCH; i++) held[i] = activated_with(held[i], &terms);
-        UNROLL for (int i = 0; i < ACTIVATOR_BATCH; i++)
+        UNROLL for (int i = 0; i < REWRITER_BATCH; i++) held[i] = activated_with(held[i], &terms);
+        UNROLL for (int i = 0; i < REWRITER_BATCH; i++)
             if (wanted[i]) *pieces[i] = held[i];
     }
     publish_tiles();

@@ -39,11 +39,19 @@ class Panels:
 
 
 def gather_launch(
-    view: GemmView, name: Operand, target: Matrix, layout: Panels, device: Device, most_width: int
+    view: GemmView,
+    name: Operand,
+    target: Matrix,
+    layout: Panels,
+    device: Device,
+    most_width: int,
+    most_run: int | None = None,
 ) -> Launch:
+    """After `most_run` elements of the target's line, the work-items turn to the next line."""
     source, outer = view.operand(name), view.outer_extent(name)
     side: Side = "outer" if layout.panel > 1 and layout.block == 1 else "inner"
     run = layout.panel if side == "outer" else layout.gemm_k if layout.panel == 1 else layout.block
+    run = widest(most_run, run) if most_run else run
     width = widest(
         min(
             most_width,
@@ -64,7 +72,7 @@ def gather_launch(
         sizes=sizes | source.sizes("SOURCE") | target.sizes("TARGET"),
         context={"source": source, "target": target, "padding_mode": view.padding_mode},
         wide=view.wide or target.elements >= WIDE_ELEMENTS,
-        seconds=memory_seconds(device, bytes_of(target) * (2 if piece == width > 2 else 5)),
+        seconds=memory_seconds(device, bytes_of(target) * (2 if piece == width > 2 else 3 if most_run == run else 5)),
     )
 
 

@@ -12,7 +12,9 @@ from miopy.solvers.common.grid import round_up
 from miopy.solvers.nvidia import tensor_cores
 
 # With the warp that copies, they make up a group of four.
-ACTIVATING_WARPS = 3
+REWRITING_WARPS = 3
+# The registers that they could do with: to activate, and to hold terms or a piece that they transpose.
+FEW_REGISTERS, MANY_REGISTERS = (56, 40), (88, 72)
 _MAPS = "tensor_maps"
 # Earlier drivers read a map's strides in other units.
 _LEAST_DRIVER = 580
@@ -43,14 +45,14 @@ class Roles(NamedTuple):
 
 @functools.cache
 def roles_of(
-    warps: int, gathering_warps: int, resident: int, accumulators: int, tile_n: int, activating: tuple[int, ...] = ()
+    warps: int, gathering_warps: int, resident: int, accumulators: int, tile_n: int, rewriting: tuple[int, ...] = ()
 ) -> Roles | None:
     """Where even shares of the registers would be tight, the loading warps give up some, in groups of four.
 
-    `activating` is the registers that activating warps could do with, the most first, if there are such warps.
+    `rewriting` is the registers that rewriting warps could do with, the most first, if there are such warps.
     """
-    wishes = (104, 88, 72) if gathering_warps else activating or (40, 32)
-    needed, loading = accumulators + _OTHER_REGISTERS, 1 + gathering_warps + ACTIVATING_WARPS * bool(activating)
+    wishes = (104, 88, 72) if gathering_warps else rewriting or (40, 32)
+    needed, loading = accumulators + _OTHER_REGISTERS, 1 + gathering_warps + REWRITING_WARPS * bool(rewriting)
     even = tensor_cores.most_registers(32 * (warps + loading), resident)
     shared = Roles(warps, loading, resident, even, even, even) if even >= max(needed, wishes[-1]) else None
     if shared and (gathering_warps or even >= needed + _SPARE_REGISTERS):

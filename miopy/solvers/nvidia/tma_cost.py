@@ -41,6 +41,8 @@ class Work(NamedTuple):
     pieces: float = 0
     loads: float = 0
     sectors: float = 0
+    # What is transposed in local memory.
+    transposed_bytes: int = 0
     # The longest stride phase's boxes over the mean.
     longest: float = 1
     promotes: bool = False
@@ -75,6 +77,9 @@ class Cycles(NamedTuple):
     beside: float = 0.0729
     # What a round takes longer if it comes from memory.
     far_round: float = 824.0
+    # For each 128 bytes that are transposed in local memory: of that memory, and of the warps that do it.
+    transposed: float = 1.0
+    transposing: float = 3.0
     # Of storing: each byte, each run of them, each store of a lane, each staged result, and each tile.
     stored_byte: float = 0.02
     stored_run: float = 0.522
@@ -131,12 +136,14 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
     )
     multiplying = work.instructions * work.columns * cost.column
     local += work.loads * cost.load + (work.rounds > 0) * work.copied_bytes / 128 * cost.beside
+    local += work.transposed_bytes / 128 * cost.transposed
     busy = largest(multiplying, local, loading)
 
     groups = roles.multiplying_warps // 4
     promoting = work.promotes * work.steps * work.results / groups / 64 * cost.promotion
     issuing = work.steps * cost.step + (work.instructions * cost.instruction + multiplying) / groups + promoting
     gathering = work.rounds * (cost.round + cost.far_round * min(work.moved_bytes / 1e8, 1)) + work.pieces * cost.piece
+    gathering += work.transposed_bytes / 128 * cost.transposing
     waiting = largest(work.exposed * cost.latency + work.copies * cost.copy, gathering, issuing)
     spills = min(work.tiles * work.results * work.result_size / 5e7, 1)
     spills *= 1 if work.run_bytes < 32 else work.unaligned_runs * 32 / work.run_bytes

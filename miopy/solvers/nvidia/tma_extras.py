@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from miopy import dtypes
-from miopy.problem import extras_of
+from miopy.problem import ConvProblem, extras_of
 from miopy.solvers.common import input_activation, moments
 from miopy.solvers.common.cost import smooth_max
 from miopy.solvers.common.grid import balanced, ceil_div
@@ -28,7 +28,7 @@ _RESULT_CYCLES, _CROWDED_RESULT_CYCLES, _COLUMN_CYCLES = 0.07, 0.11, 8.0
 
 def activating(pipeline: "Pipeline") -> "Pipeline | None":
     problem, extras = pipeline.problem, extras_of(pipeline.problem)
-    if not extras.input_activation or problem.dtype == dtypes.FLOAT8:
+    if not extras.input_activation or problem.dtype == dtypes.FLOAT8 or _has_border_pass(problem):
         return None
     is_possible = (
         _knows_channels(pipeline) if extras.input_terms else input_activation.keeps_zeros(extras.input_activation)
@@ -36,10 +36,16 @@ def activating(pipeline: "Pipeline") -> "Pipeline | None":
     return _with_roles(replace(pipeline, activates=True)) if is_possible else None
 
 
+def _has_border_pass(problem: ConvProblem) -> bool:
+    """Another kernel then reads the input and writes some results again."""
+    return problem.direction == "backward_data" and problem.padding_mode != "zeros"
+
+
 def _knows_channels(pipeline: "Pipeline") -> bool:
     """Whether a box is lines of whole pieces of the input's own channels, all with the same terms."""
     source, (images, channels) = pipeline.source, pipeline.problem.shape_of("input_scale")
-    is_in_lines = not (source.in_planes or source.gathering_warps) and source.window.channels == channels
+    is_copied = not (source.in_planes or source.gathering_warps or source.is_transposed_locally)
+    is_in_lines = is_copied and source.window.channels == channels
     is_one_image = images == 1 or (source.window.batch, pipeline.box.n) == (images, 1)
     return is_in_lines and is_one_image and channels * dtypes.size_of(pipeline.problem.dtype) % 16 == 0
 
@@ -48,8 +54,8 @@ def measuring(pipeline: "Pipeline") -> "Pipeline | None":
     problem, config, store, window = pipeline.problem, pipeline.config, pipeline.store, pipeline.source.window
     if not extras_of(problem).moments or config.splits > 1 or problem.out_dtype not in dtypes.HALVES:
         return None
-    is_rewritten = problem.direction == "backward_data" and problem.padding_mode != "zeros"
-    if is_rewritten or window.groups > 1 or not store.across_channels or store.width != 8 or config.tile_n % 32:
+    is_in_chunks = store.across_channels and store.width == 8 and config.tile_n % 32 == 0
+    if _has_border_pass(problem) or window.groups > 1 or not is_in_chunks:
         return None
     # A work-group must keep its columns, and meet the images one at a time and in order.
     images = problem.shape_of("moments")[0]
@@ -65,18 +71,24 @@ def _with_roles(pipeline: "Pipeline") -> "Pipeline | None":
     blocks = config.tile_m // (16 * config.warps_m)
     carried = pipeline.store.moments * (config.tile_n // 32 * 3 + 4 * blocks + 12)
     held = blocks * pipeline.product_columns // 2 * (1 + pipeline.promotes) + carried
-    wishes = (88, 72) if extras_of(pipeline.problem).input_terms else (56, 40)
-    activating = wishes if pipeline.activates and not gathering else ()
-    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, pipeline.product_columns, activating)
+    holds_much = extras_of(pipeline.problem).input_terms or pipeline.source.is_transposed_locally
+    wishes = (specialised.MANY_REGISTERS if holds_much else specialised.FEW_REGISTERS) if _rewrites(pipeline) else ()
+    roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, pipeline.product_columns, wishes)
     return roles and replace(pipeline, roles=roles)
 
 
+def _rewrites(pipeline: "Pipeline") -> bool:
+    return pipeline.source.is_transposed_locally or (pipeline.activates and not pipeline.source.gathering_warps)
+
+
 def constants(pipeline: "Pipeline") -> dict[str, int]:
-    activators = 32 * specialised.ACTIVATING_WARPS * (pipeline.activates and not pipeline.source.gathering_warps)
+    rewriters = 32 * specialised.REWRITING_WARPS * _rewrites(pipeline)
+    if pipeline.source.is_transposed_locally and not pipeline.device.architecture.inline_ptx:
+        rewriters = 32 * pipeline.config.warps_m
     terms = pipeline.activates and extras_of(pipeline.problem).input_terms
     most = 2 if pipeline.roles.loading_registers < (88 if terms else 56) else 4
-    batch = balanced(ceil_div(pipeline.box_bytes, 16 * activators), most) if activators else 0
-    return {"ACTIVATORS": activators, "ACTIVATOR_BATCH": batch} | {
+    batch = balanced(ceil_div(pipeline.box_bytes, 16 * rewriters), most) if rewriters else 0
+    return {"REWRITERS": rewriters, "REWRITER_BATCH": batch} | {
         "INPUT_TERMS": bool(terms),
         "TERMS_OF_IMAGES": terms == "image" and pipeline.problem.x_extents.outer > 1,
     }
@@ -89,7 +101,7 @@ def kernel_seconds(pipeline: "Pipeline", plain: float, boxes: float) -> float:
     seconds = plain
     if pipeline.activates and (activation := extras_of(problem).input_activation):
         elements = tiles * boxes * pipeline.box_bytes / dtypes.size_of(problem.dtype)
-        lanes = 32 * (pipeline.source.gathering_warps or specialised.ACTIVATING_WARPS) * min(config.resident, tiles)
+        lanes = 32 * (pipeline.source.gathering_warps or specialised.REWRITING_WARPS) * min(config.resident, tiles)
         is_curved, has_terms = activation.name not in _PLAIN, bool(extras_of(problem).input_terms)
         working = elements / lanes * (_CURVED_CYCLES if is_curved else _PLAIN_CYCLES) / clock
         rewriting = _REWRITING_CYCLES + is_curved * _MORE_IF_CURVED + has_terms * _MORE_WITH_TERMS

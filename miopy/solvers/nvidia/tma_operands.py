@@ -20,6 +20,8 @@ from miopy.solvers.nvidia.merged_phases import shared_window
 from miopy.solvers.nvidia.transposing import Run, channels_last, transpose_launch
 
 MOST_STEP = 8
+# TMA starts on multiples of so many 16-bit pixels of a row.
+ROW_ALIGNMENT = 8
 _PATCHES = "patches"
 _POINT = Slide((Phase(0, 0, 1, 0),), 1, 1, 1, 1, 1, 1, 1, 1)
 
@@ -35,6 +37,8 @@ class Reading(IntEnum):
     # Through the registers of three warps, or of seven.
     GATHERED = 3
     GATHERED_BY_MORE = 4
+    # By TMA from channels first, and then transposed in local memory.
+    TRANSPOSED_LOCALLY = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,7 @@ class Source:
     # Whether a line of local memory is 64 pixels of one channel.
     in_planes: bool = False
     gathering_warps: int = 0
+    is_transposed_locally: bool = False
     # The taps along D that are multiplied side by side. The window then has only the first.
     rolled_taps: int = 1
 
@@ -61,6 +66,11 @@ class Source:
     def columns(self) -> int:
         """Of one group."""
         return self.window.filters * self.column_phases
+
+    @property
+    def skipped_lines(self) -> int:
+        """Those of a box's row that lie before its first tap."""
+        return self.window.slides[2].phases[0].origin % ROW_ALIGNMENT * self.is_transposed_locally
 
     @property
     def results(self) -> int:
@@ -101,6 +111,8 @@ def sources_of(problem: ConvProblem, device: Device) -> dict[int, Source]:
         row = plain.window.slides[2]
         if size == 2 and window.is_pointwise and row.source_stride == 1 and row.source_size % 8 == 0:
             sources[Reading.IN_PLACE] = replace(plain, in_planes=True)
+        elif size == 2 and not device.shapes_vary and (in_rows := _with_aligned_rows(plain.window)):
+            sources[Reading.TRANSPOSED_LOCALLY] = replace(plain, window=in_rows, is_transposed_locally=True)
         shape = (window.batch, window.groups * window.channels, *(slide.source_size for slide in window.slides))
         plan, buffer, strides = channels_last(name, problem.dtype, shape, window.source, device)
         aligned = with_tma_strides(_flat(with_source(window, strides)), size)
@@ -161,6 +173,16 @@ def with_tma_strides(window: SlidingWindow, size: int) -> SlidingWindow | None:
     return with_source(window, strides) if strides else None
 
 
+def _with_aligned_rows(window: SlidingWindow) -> SlidingWindow | None:
+    """With the strides that a tensor map takes, if it can read the rows of a 16-bit source with channels first."""
+    *outer, row = window.slides
+    if (row.source_stride, row.step, len(row.phases)) != (1, 1, 1) or window.source.channel % ROW_ALIGNMENT:
+        return None
+    by_rows = Strides(window.source.outer, 1, (*(slide.source_stride for slide in outer), 1))
+    strides = tma_strides((window.batch, *(slide.source_size for slide in outer), 1), by_rows, 2)
+    return strides and with_source(window, Strides(strides.outer, window.source.channel, (*strides.spatial[:2], 1)))
+
+
 def _flat(window: SlidingWindow) -> SlidingWindow:
     """A dense 1x1 as one long row, which any box fits: of each image, or with channels last of the whole batch."""
     if not window.is_pointwise or window.pixels >= 2**30:
@@ -189,7 +211,10 @@ def _unfolded(problem: ConvProblem, device: Device) -> Source | None:
     if not is_dense or patches.windows or patches.offset:
         view = replace(gemm_view(problem, device), a=patches, gemm_m=window.pixels, gemm_k=patch)
         target = (layout := Panels(window.pixels, pitch)).matrix(view, buffer := _PATCHES, problem.dtype)
-        plan = Plan((gather_launch(view, "a", target, layout, device, most_width=8),), {buffer: bytes_of(target)})
+        # Where patches overlap, neighbouring pixels share more of what they read than a patch's channels do.
+        overlap = is_oihw and window.slides[2].step < window.slides[2].most_taps
+        launch = gather_launch(view, "a", target, layout, device, most_width=8, most_run=32 if overlap else None)
+        plan = Plan((launch,), {buffer: bytes_of(target)})
     row = replace(_POINT, source_size=plane, result_size=plane, source_stride=pitch)
     dense = replace(
         window,

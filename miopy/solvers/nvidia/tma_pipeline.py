@@ -17,7 +17,7 @@ from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost, tma_extras, t
 from miopy.solvers.nvidia.specialised import Roles, Store
 from miopy.solvers.nvidia.tma_boxes import Box
 from miopy.solvers.nvidia.tma_operands import Source, Weights
-from miopy.solvers.nvidia.tma_tiles import box_of, store_of
+from miopy.solvers.nvidia.tma_tiles import box_of, piece_of, store_of
 from miopy.solvers.space import Config
 
 # Of one wgmma.
@@ -210,6 +210,14 @@ class Pipeline:
             activation=activation_slots(self.problem) * (config.splits == 1),
             awaits_residual=self.problem.residual and config.splits == 1 and not store.residual_bytes,
         )
+        if source.is_transposed_locally:
+            pieces = box.lines // piece_of(box)
+            return work._replace(
+                copies=work.copies + pieces - 1,
+                lines=work.lines - lines + pieces * config.line_bytes / size,
+                straddling=work.straddling - lines * pixel_share + self.box_bytes / 128,
+                transposed_bytes=self.box_bytes,
+            )
         if not source.gathering_warps:
             return work
         gathering, step = self.gathering, window.slides[2].step * window.slides[2].source_stride
@@ -251,6 +259,8 @@ class Pipeline:
             "PIXEL_BYTES": self.pixel_bytes,
             "TAP_BYTES": self.tap_bytes,
             "WEIGHT_BYTES": round_up(rings.slot_h * rings.slot_w * self.tap_bytes, 1024),
+            "PIECE_W": piece_of(self.box) if source.is_transposed_locally else 0,
+            "SKIPPED_LINES": source.skipped_lines,
             "ROLLED_TAPS": source.rolled_taps,
             "COLUMN_PHASES": source.column_phases,
             "PIXELS_TRANSPOSED": source.in_planes,
@@ -296,7 +306,8 @@ def pipeline_of(problem: ConvProblem, device: Device, source: Source, config: Co
     size, line = dtypes.size_of(problem.dtype), config.line_bytes
     columns = config.tile_n * source.rolled_taps
     accumulators = config.tile_m * columns // (32 * config.warps_m) * (2 if size == 1 else 1)
-    roles = specialised.roles_of(config.warps_m, source.gathering_warps, config.resident, accumulators, columns)
+    wishes = specialised.MANY_REGISTERS if source.is_transposed_locally else ()
+    roles = specialised.roles_of(config.warps_m, source.gathering_warps, config.resident, accumulators, columns, wishes)
     if roles is None or config.tile_m % (16 * config.warps_m) or config.tile_n % source.column_phases:
         return None
     if source.window.groups > 1 and source.window.channels * size % line:  # It would end in the next group's channels.

@@ -89,6 +89,22 @@ def test_taps_roll_along_the_outermost_axis(hopper, x_shape, w_shape, channels_l
 
 
 @pytest.mark.parametrize(
+    ("x_shape", "w_shape", "settings", "changes"),
+    [
+        ((2, 40, 296), (32, 40, 7), {"padding": 9, "dilation": 3} | EPILOGUE, {"halo": 1}),
+        ((2, 12, 9, 24), (20, 12, 3, 3), {}, {"halo": 2, "square": 1, "line_bytes": 32}),
+        ((1, 64, 4, 3, 16), (8, 64, 3, 3, 3), {"padding": 1}, {"halo": 3, "tile_n": 8, "line_bytes": 128}),
+        ((2, 8, 128), (32, 8, 4), {"stride": 2, "padding": 1, "direction": "backward_data"}, {"halo": 1, "tile_n": 16}),
+    ],
+    ids=["sequence", "unpadded", "rolling", "merged_phases"],
+)
+def test_rows_are_transposed_in_local_memory(hopper, x_shape, w_shape, settings, changes):
+    problem = make_problem(x_shape, w_shape, dtype="bfloat16", **settings)
+    config = miopy.Config(HALO | {"square": 0, "reading": 5, "pack": 1} | changes)
+    check_solver(hopper, problem, registry.solvers()["ImplicitGemmHalo"], config)
+
+
+@pytest.mark.parametrize(
     ("width", "settings"),
     [(24, {"scale": True, "bias": True, "activation": "prelu"}), (20, {"dtype": "bfloat16"}), (22, {"bias": True})],
 )

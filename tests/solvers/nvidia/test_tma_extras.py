@@ -30,6 +30,11 @@ CASES = {
         Extras(input_activation=SILU),
         {"halo": 2, "reading": 3, "pack": 1, "tile_n": 8},
     ),
+    "transposed_in_local_memory": (
+        make_problem((1, 32, 136), (8, 32, 3), padding=1, dtype="float16"),
+        Extras(input_activation=LEAKY),
+        {"reading": 5, "pack": 1, "tile_n": 8},
+    ),
     "after_a_group_norm": (
         make_problem((2, 40, 13, 11), (32, 40, 3, 3), True, padding=1, dtype="bfloat16"),
         Extras(input_activation=SILU, input_terms="image"),
@@ -80,6 +85,16 @@ def test_an_activation_that_would_fill_the_padding_gets_its_own_launch():
     for activation in (miopy.Activation("hard_sigmoid"), miopy.Activation("clip", lower=1)):
         problem = with_extras(plain, Extras(input_activation=activation))
         assert shared_launches(candidate_of(solver, miopy.Config(HALO), problem, H100).plan) == {"activate"}
+
+
+def test_the_border_of_a_gradient_is_computed_from_the_activated_input(as_hopper):
+    settings = {"padding": 1, "padding_mode": "reflect", "dtype": "float16", "direction": "backward_data"}
+    problem = with_extras(make_problem((1, 32, 70), (32, 32, 3), True, **settings), Extras(input_activation=LEAKY))
+    solver, tensors = registry.solver_named("ImplicitGemmHalo"), random_tensors(problem)
+    if reason := registry.refusal(solver, problem, as_hopper.device):
+        pytest.skip(reason)
+    result = run_solver(as_hopper, problem, solver, tensors, miopy.Config(HALO))
+    assert_within_bound(problem, tensors, result, solver.traits(problem))
 
 
 @pytest.mark.parametrize("w_shape", [(1024, 256, 1, 1), (128, 128, 3, 3)])
