@@ -14,6 +14,7 @@ from miopy.solvers.common import split_k
 from miopy.solvers.common.grid import ceil_div, round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
 from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_extras, tma_operands
+from miopy.solvers.nvidia.tma_boxes import halos_of
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
 from miopy.solvers.nvidia.tma_pipeline import MOST_COLUMNS, Pipeline, Rings, pipeline_of
 from miopy.solvers.nvidia.tma_tiles import box_of
@@ -74,14 +75,16 @@ class ImplicitGemmHalo(Solver):
         sources, window = tma_operands.sources_of(problem, device), sliding_window_of(problem)
         phases, elements = tma_operands.column_phases(problem), problem.elements_of(problem.result)
         depth = window.patch * dtypes.size_of(problem.dtype)
-        rolls = any(_for_halo(source, ROLLING) for source in sources.values())
+        # Merged phases may have more taps than any one of them.
+        halos = {halo for each in (window, *(each.window for each in sources.values())) for halo in halos_of(each)}
+        halos |= {ROLLING for source in sources.values() if _for_halo(source, ROLLING)}
         choices = {
             "tile_m": _TILES_M,
             "tile_n": covering(_tiles_n(phases), window.filters * phases),
             "warps_m": (4, 8, 12),
             "resident": (1, 2),
             "line_bytes": _LINES,
-            "halo": tma_boxes.halos_of(window) + [ROLLING] * rolls,
+            "halo": sorted(halos),
             "square": (0, 1),
             "reading": sorted(sources),
             "pack": (0, 1),
@@ -192,7 +195,7 @@ def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: 
     wasted = {tile: count * tile / columns for count, tile in by_count.items() if tile >= min(columns, 32)}
     tiles_n = [tile for tile, waste in wasted.items() if waste <= 1.08 * min(wasted.values()) or tile in (64, 128)]
     packs = _packs(problem, device, source)
-    halos = [0] if reading == Reading.UNFOLDED else tma_boxes.halos_of(window)
+    halos = [0] if reading == Reading.UNFOLDED else halos_of(window)
     halos = halos[-1:] if source.gathering_warps or source.is_transposed_locally else halos
     for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, [*halos, ROLLING], (0, 1)):
         if square > halo or (read := _for_halo(source, halo)) is None:

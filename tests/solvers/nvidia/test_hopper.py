@@ -223,6 +223,12 @@ def test_an_empty_batch_has_configs_too(direction):
         assert solver.default_config(problem, H100) in solver.space(problem, H100)
 
 
+def test_the_halo_of_merged_phases_is_in_the_space():
+    settings = {"stride": 8, "padding": [(1, 2)], "dtype": "float16", "direction": "backward_data"}
+    problem, solver = make_problem((1, 96, 64), (96, 96, 4), **settings), registry.solver_named("ImplicitGemmHalo")
+    assert all(config in solver.space(problem, H100) for _, config in solver.shortlist(problem, H100))
+
+
 @pytest.mark.parametrize(("x_shape", "w_shape"), [((32, 672, 1, 1), (28, 672, 1, 1)), ((1, 4, 128, 128), (4, 4, 1, 1))])
 def test_a_few_long_work_groups_are_not_taken_for_fast(x_shape, w_shape):
     problem = make_problem(x_shape, w_shape, True, dtype="float16")
