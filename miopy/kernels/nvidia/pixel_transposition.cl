@@ -1,12 +1,12 @@
 {# Fills a slot of gemm_tma.cl from 16-bit channels first, where TMA can read the rows.
 
-   It starts only on multiples of 16 bytes, so the box starts SKIPPED_LINES early. Each row of the box arrives in pieces
-   of PIECE_W pixels, channel after channel, in the place of those pixels' lines. One of the REWRITERS' warps then takes
-   a piece into its registers as matrices of 8 x 8, and puts them back transposed. #}
+   It needs an aligned start, so the box starts SKIPPED_LINES early. Each row of the box arrives in pieces of PIECE_W
+   pixels, channel after channel, in the place of those pixels' lines. One of the REWRITERS' warps then takes a piece
+   into its registers as matrices of 8 x 8, four to an instruction, and puts them back transposed. #}
 #define ROW_PIECES (LOADED_W / PIECE_W)
 #define PIECES (ROW_PIECES * LOADED_H * BOX_D * BOX_N)
 #define PIECE_BYTES (PIECE_W * LINE_BYTES)
-#define MATRICES (PIECE_BYTES / 128)
+#define INSTRUCTIONS (PIECE_BYTES / 512)
 
 INLINE Tensor pixel_tensor(global const element_t *source, Sizes sizes) {
     return (Tensor){ source, { SOURCE_W, GROUPS * CHANNELS, SOURCE_H, SOURCE_D, BATCH },
@@ -26,9 +26,9 @@ INLINE void load_pixels(Ring ring, TensorMap map, Corner corner) {
     }
 }
 
-// Which eight channels and eight pixels. An instruction takes four matrices, and repeats the last if it has too few.
+// Which eight channels and eight pixels.
 INLINE uint2 matrix_of(int instruction, uint id) {
-    const uint matrix = min(instruction * 4 + id % 32 / 8, MATRICES - 1u);
+    const uint matrix = instruction * 4 + id % 32 / 8;
     return (uint2)(matrix % (PER_LINE / 8), matrix / (PER_LINE / 8)) * 8;
 }
 
@@ -38,13 +38,13 @@ INLINE void transpose_pixels(Ring ring, Warp warp, uint id) {
         // The stand-ins need every warp, so there the idle ones repeat the last piece.
         if (SPECIALISED && first + id / 32 >= PIECES) break;
         const shared_t piece = slot_of(ring) + min(first + id / 32, PIECES - 1u) * PIECE_BYTES;
-        union { uint4 all; uint each[4]; } held[CEIL_DIV(MATRICES, 4)];
-        WARP_UNROLL for (int i = 0; i < CEIL_DIV(MATRICES, 4); i++) {
+        union { uint4 all; uint each[4]; } held[INSTRUCTIONS];
+        WARP_UNROLL for (int i = 0; i < INSTRUCTIONS; i++) {
             const uint2 at = matrix_of(i, id);
             held[i].all = load_matrices(warp, swizzled(piece + ((at.x + id % 8) * PIECE_W + at.y) * 2, PIECE_W * 2));
         }
         sync_warp();
-        WARP_UNROLL for (int i = 0; i < CEIL_DIV(MATRICES, 4); i++) {
+        WARP_UNROLL for (int i = 0; i < INSTRUCTIONS; i++) {
             const uint2 at = matrix_of(i, id);
             {{ "held[i].all = activated(held[i].all);" if input_activation else "" }}
             const shared_t line = piece + (at.y + id % 8) * LINE_BYTES;

@@ -152,7 +152,7 @@ INLINE uint4 rounded4_to_tf32(uint4 bits) { return (uint4)({{ listed("rounded_to
 
 // Local memory for swizzled tiles. The swizzle works on address bits, so it starts on a multiple of 1024.
 {% if native %}
-#define DECLARE_TILES(name, bytes) DECLARE_LARGE(uchar, name, bytes, 1024)
+#define DECLARE_TILES(name, bytes) DECLARE_LARGE(uchar, name, (bytes) > RESERVED_BYTES ? bytes : RESERVED_BYTES, 1024)
 {% else %}
 #define DECLARE_TILES(name, bytes) \
     local uchar name##_room[(bytes) + 1024] ALIGNED(16); \

@@ -5,9 +5,7 @@
    Lines run along GEMM K. In a tile that is `wgmma_transposed` they run across it, and the tile is as many blocks side
    by side as the product's width needs, `block_pitch` bytes apart. #}
 // Where a byte of a tile lies: its 16-byte chunk is permuted by the address's bits from 128 up.
-// TMA can also copy lines of other lengths, and leaves those as they are.
 INLINE shared_t swizzled(shared_t p, uint line_bytes) {
-    if (128 % line_bytes) return p;
     const uint low = (size_t)p % 1024;
     return p - low + (low ^ low / 128 % (line_bytes / 16) * 16);
 }

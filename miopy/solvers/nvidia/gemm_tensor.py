@@ -6,7 +6,7 @@ from dataclasses import replace
 from miopy.plan import Launch, Plan
 from miopy.solvers.common import split_k
 from miopy.solvers.common.epilogue import Epilogue
-from miopy.solvers.common.grid import widest
+from miopy.solvers.common.grid import ceil_div, widest
 from miopy.solvers.common.matrix import divides
 from miopy.solvers.nvidia import tensor_cores
 from miopy.solvers.nvidia.tensor_cost import seconds, total_seconds, work_of
@@ -120,7 +120,10 @@ def plan(product: Product, config: Config) -> Plan:
 def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
     variant, size = product.variant(config), product.group_size(config)
     view, (warps_m, warps_n) = variant.view, product.warps(config)
-    direct_width = product.direct_width(config)
+    direct_width, device = product.direct_width(config), product.device
+    groups = view.blocks(config.tile_m, config.tile_n) * config.splits
+    estimate, per_unit = seconds(work_of(product, config), device), ceil_div(groups, device.compute_units)
+    leaves_room = 0 < per_unit <= product.resident(config) and not device.shapes_vary
 
     def fitted(mode: LoadMode, tile: int) -> LoadMode:
         # The items cover whole chunks of a power of two of lines.
@@ -130,10 +133,11 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
     return Launch(
         "gemm_tensor",
         (view.a.buffer, view.b.buffer, *epilogue.buffers),
-        view.blocks(config.tile_m, config.tile_n) * config.splits,
+        groups,
         size,
         constants={
             "WGMMA": product.wgmma,
+            "RESERVED_BYTES": tensor_cores.reserved_bytes(device, per_unit, estimate) * leaves_room,
             "TILE_M": config.tile_m,
             "TILE_N": config.tile_n,
             "TILE_K": product.tile_k,
@@ -163,6 +167,6 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
             "wgmma_transposed": (int(variant.a.transposed), int(variant.b.transposed)),
         },
         wide=view.wide,
-        seconds=seconds(work_of(product, config), product.device),
+        seconds=estimate,
         max_registers=tensor_cores.most_registers(size, product.resident(config)),
     )

@@ -129,7 +129,12 @@ class ImplicitGemmHalo(Solver):
                 continue
             spare = room - source.plan.workspace_bytes
             for config in _likely_configs(problem, device, reading, source):
-                if (whole := self.pipeline(problem, device, config)) is None:
+                whole = self.pipeline(problem, device, config)
+                # A box that is still to be transposed takes a slot more, so shorter lines may be needed.
+                if source.is_transposed_locally and not (whole and whole.rings and whole.rings.pixel_stages > 2):
+                    config = Config(config, line_bytes=min(config.line_bytes, 64))
+                    whole = self.pipeline(problem, device, config)
+                if whole is None or _rolls_in_vain(whole):
                     continue
                 found.append((Pipeline.seconds(*_with_extras(whole)), config))
                 # Of the splits, the one that just fills the device, if its copies leave the workspace modest.
@@ -167,10 +172,21 @@ def _for_halo(source: Source, halo: int) -> Source | None:
     return rolled if rolled and rolled.rolled_taps * source.columns <= MOST_COLUMNS else None
 
 
+def _rolls_in_vain(pipeline: Pipeline) -> bool:
+    """Whether too many tiles would only prepare sums, or the sums would crowd the registers in which they move."""
+    config, preparing = pipeline.config, pipeline.source.rolled_taps - 1
+    sums = config.tile_m * pipeline.product_columns // (32 * config.warps_m)
+    return preparing > 0 and (pipeline.run < 2 * preparing or sums > 128)
+
+
 def _tiles_n(phases: int) -> list[int]:
     """Whole filters, each with all its phases."""
     return sorted(
-        {tile for tile in (round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N) if tile <= MOST_COLUMNS}
+        {
+            tile
+            for tile in (round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N)
+            if tile <= MOST_COLUMNS
+        }
     )
 
 
@@ -199,6 +215,8 @@ def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: 
     halos = halos[-1:] if source.gathering_warps or source.is_transposed_locally else halos
     for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, [*halos, ROLLING], (0, 1)):
         if square > halo or (read := _for_halo(source, halo)) is None:
+            continue
+        if resident > 1 and (halo == ROLLING or source.is_transposed_locally):
             continue
         if (box := box_of(read, device.shapes_vary, tile_m, halo, square)) is None:
             continue

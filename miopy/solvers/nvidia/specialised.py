@@ -128,6 +128,7 @@ def plan(
     constants = {
         **constants,
         "SPECIALISED": is_real,
+        "RESERVED_BYTES": tensor_cores.reserved_bytes(device, roles.resident, seconds),
         "WARPS_M": roles.multiplying_warps,
         "MULTIPLYING_REGISTERS": roles.multiplying_registers * trades,
         "LOADING_REGISTERS": roles.loading_registers * trades,

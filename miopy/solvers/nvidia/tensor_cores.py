@@ -10,6 +10,7 @@ from miopy.solvers.common.grid import ceil_div
 
 # For the cost model: the clock that these GPUs hold under load.
 CYCLES_PER_SECOND = 1.75e9
+_LEAST_SPREAD_SECONDS = 5e-6
 
 
 def operand_types(problem: ConvProblem) -> dict[str, str] | None:
@@ -46,6 +47,17 @@ def warp_context(device: Device, family: str, a_dtype: str, b_dtype: str) -> dic
     """The variables of kernels/nvidia/warp.cl. A kernel that uses wgmma also sets that instruction's shape."""
     a, b = (device.tensor_architecture.matrix_instruction(family, dtype) for dtype in (a_dtype, b_dtype))
     return {"instruction": a, "operands": (a.operand, b.operand), "wgmma_n": 0}
+
+
+def reserved_bytes(device: Device, resident: int, seconds: float) -> int:
+    """The local memory that keeps more than `resident` work-groups off a compute unit.
+
+    A kernel that is launched early fills the units as they come free, and so might leave others without work. One that
+    is short gains more from having room to start beside the kernel before it.
+    """
+    is_long = seconds > _LEAST_SPREAD_SECONDS or device.shapes_vary
+    is_early = device.launcher == "cuda" and device.architecture.has("wgmma")
+    return device.unit_local_bytes // (resident + 1) if is_long and is_early else 0
 
 
 def most_registers(group_size: int, resident: int) -> int:

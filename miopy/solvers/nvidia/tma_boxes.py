@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from miopy.solvers.common.grid import balanced, ceil_div, round_up
@@ -10,8 +10,12 @@ from miopy.solvers.common.sliding_window import SlidingWindow
 
 MOST_BOX_ELEMENTS = 256
 SECTOR_HALVES = 16
+# The pixels of a row that are transposed at once. TMA is slow on lines that it does not swizzle, and on short ones.
+SHORT_PIECE, LONG_PIECE = 32, 64
 # What an extent is taken for where one kernel is to serve many shapes.
 _TYPICAL_EXTENTS = ((1 << 16,), (192, 192), (16, 64, 64))
+# From a box's width to that of its loaded rows.
+_Width = Callable[[int], int]
 
 
 class Box(NamedTuple):
@@ -85,43 +89,53 @@ def best_box(
     square: bool,
     run_cost: float,
     multiple: int,
+    in_pieces: bool = False,
 ) -> Box | None:
     """Of the boxes whose loaded extents keep to `limits`, about the one with the fewest tiles and lines.
 
     The blocks of a `square` one are 8 x 8 pixels. Its width is a `multiple`, and each row costs `run_cost` pixels.
+    Rows that are loaded `in_pieces` are rounded up to those.
     """
 
     def cost(box: Box) -> tuple[float, int, int]:
         each = rows * (1 + run_cost / box.w) + 0.06 * box.lines * any(reaches)
         return box.count(extents) * each, box.n, -min(box.h, box.w)
 
-    boxes = _in_blocks(extents, limits, reaches, rows, 8 if square else 64) if any(reaches) else iter(())
-    found = [*boxes, *(() if square else _dense(extents, limits, reaches, rows, multiple))]
+    def loaded(w: int) -> int:
+        return round_up(w + reaches[2], 1 if not in_pieces else LONG_PIECE if w >= 4 * LONG_PIECE else SHORT_PIECE)
+
+    boxes = _in_blocks(extents, limits, reaches[1], loaded, rows, 8 if square else 64) if any(reaches) else iter(())
+    found = [*boxes, *(() if square else _dense(extents, limits, reaches, loaded, rows, multiple))]
     return min(found, key=cost, default=None)
 
 
 def _dense(
-    extents: tuple[int, ...], limits: tuple[int, ...], reaches: tuple[int, ...], rows: int, multiple: int
+    extents: tuple[int, ...],
+    limits: tuple[int, ...],
+    reaches: tuple[int, ...],
+    loaded: _Width,
+    rows: int,
+    multiple: int,
 ) -> Iterator[Box]:
     """A tile's rows are consecutive lines, the halo's among them."""
     _, reach_h, reach_w = reaches
     for w in lengths_of(extents[3], min(rows, limits[3] - reach_w), multiple):
-        room = (rows - w) // (w + reach_w) + 1
+        room = (rows - w) // loaded(w) + 1
         heights = lengths_of(extents[2], min(room, limits[2] - reach_h))
         for h in heights[-1:] if reach_h else heights:
             yield from _stacked(
-                extents, limits, Box(1, 1, h, w, h + reach_h, w + reach_w), (room - h) // (h + reach_h) + 1
+                extents, limits, Box(1, 1, h, w, h + reach_h, loaded(w)), (room - h) // (h + reach_h) + 1
             )
 
 
 def _in_blocks(
-    extents: tuple[int, ...], limits: tuple[int, ...], reaches: tuple[int, ...], rows: int, block_w: int
+    extents: tuple[int, ...], limits: tuple[int, ...], reach_h: int, loaded: _Width, rows: int, block_w: int
 ) -> Iterator[Box]:
     """Each block of 64 rows is `block_w` pixels wide, and starts on a line of its own."""
-    (_, reach_h, reach_w), blocks, block_h = reaches, rows // 64, 64 // block_w
+    blocks, block_h = rows // 64, 64 // block_w
     for blocks_w in (count for count in range(1, blocks + 1) if blocks % count == 0):
         w, room = blocks_w * block_w, blocks // blocks_w * block_h
-        loaded_w = w + reach_w
+        loaded_w = loaded(w)
         if loaded_w > limits[3] or w >= round_up(extents[3], block_w) + block_w:
             continue
         group_lines = loaded_w if block_w == 8 else 8

@@ -46,6 +46,8 @@ class Work(NamedTuple):
     # The longest stride phase's boxes over the mean.
     longest: float = 1
     promotes: bool = False
+    # The halos of all boxes, if taps roll: neighbours then read them at different times.
+    halo_bytes: float = 0
     awaits_residual: bool = False
     # The issue slots of one result's activation.
     activation: int = 0
@@ -77,9 +79,9 @@ class Cycles(NamedTuple):
     beside: float = 0.0729
     # What a round takes longer if it comes from memory.
     far_round: float = 824.0
-    # For each 128 bytes that are transposed in local memory: of that memory, and of the warps that do it.
-    transposed: float = 1.0
-    transposing: float = 3.0
+    # For each 128 bytes that are transposed in local memory: what the multiplying loses, and the warps' own time.
+    transposed: float = 1.95
+    transposing: float = 6.5
     # Of storing: each byte, each run of them, each store of a lane, each staged result, and each tile.
     stored_byte: float = 0.02
     stored_run: float = 0.522
@@ -106,6 +108,8 @@ class Cycles(NamedTuple):
     launch: float = 2800.0
     # For each byte and compute unit, from memory.
     byte: float = 0.0792
+    # What a byte of such a halo counts for.
+    reread: float = 1.3
     # The order of the norm that stands for the largest of overlapping times.
     sharpness: float = 4.8
 
@@ -136,15 +140,14 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
     )
     multiplying = work.instructions * work.columns * cost.column
     local += work.loads * cost.load + (work.rounds > 0) * work.copied_bytes / 128 * cost.beside
-    local += work.transposed_bytes / 128 * cost.transposed
-    busy = largest(multiplying, local, loading)
+    busy = largest(multiplying, local, loading) + work.transposed_bytes / 128 * cost.transposed
 
     groups = roles.multiplying_warps // 4
     promoting = work.promotes * work.steps * work.results / groups / 64 * cost.promotion
     issuing = work.steps * cost.step + (work.instructions * cost.instruction + multiplying) / groups + promoting
     gathering = work.rounds * (cost.round + cost.far_round * min(work.moved_bytes / 1e8, 1)) + work.pieces * cost.piece
-    gathering += work.transposed_bytes / 128 * cost.transposing
-    waiting = largest(work.exposed * cost.latency + work.copies * cost.copy, gathering, issuing)
+    transposing = work.transposed_bytes / 128 * cost.transposing
+    waiting = largest(work.exposed * cost.latency + work.copies * cost.copy, gathering + transposing, issuing)
     spills = min(work.tiles * work.results * work.result_size / 5e7, 1)
     spills *= 1 if work.run_bytes < 32 else work.unaligned_runs * 32 / work.run_bytes
     each_byte = cost.stored_byte + cost.stored_run / work.run_bytes + spills * cost.partial_byte
@@ -159,8 +162,8 @@ def seconds(work: Work, device: Device, cost: Cycles = CYCLES) -> float:
         per_unit * (work.boxes * busy + storing * unhidden) + work.boxes * busy * (work.longest - 1) * cost.imbalance
     )
     chain = ceil_div(per_unit, roles.resident) * (work.boxes * waiting + storing + cost.tile)
-    memory = memory_bytes(work.moved_bytes) * cost.byte / units
+    memory = memory_bytes(work.moved_bytes + work.halo_bytes * cost.reread) * cost.byte / units
     starting = (
         cost.launch + cost.crowded_start * (roles.resident - 1) + cost.first_fill * work.copied_bytes / work.steps
     )
-    return (starting + largest(throughput, chain, memory)) / tensor_cores.CYCLES_PER_SECOND
+    return (starting + transposing + largest(throughput, chain, memory)) / tensor_cores.CYCLES_PER_SECOND

@@ -17,11 +17,10 @@ from miopy.solvers.common.matrix import Axis
 from miopy.solvers.common.packing import PACKED
 from miopy.solvers.common.sliding_window import Phase, Slide, SlidingWindow, sliding_window_of
 from miopy.solvers.nvidia.merged_phases import shared_window
+from miopy.solvers.nvidia.tma_boxes import SECTOR_HALVES
 from miopy.solvers.nvidia.transposing import Run, channels_last, transpose_launch
 
 MOST_STEP = 8
-# TMA starts on multiples of so many 16-bit pixels of a row.
-ROW_ALIGNMENT = 8
 _PATCHES = "patches"
 _POINT = Slide((Phase(0, 0, 1, 0),), 1, 1, 1, 1, 1, 1, 1, 1)
 
@@ -69,8 +68,8 @@ class Source:
 
     @property
     def skipped_lines(self) -> int:
-        """Those of a box's row that lie before its first tap."""
-        return self.window.slides[2].phases[0].origin % ROW_ALIGNMENT * self.is_transposed_locally
+        """Those of a box's row before its first tap. TMA is fastest from the start of a sector."""
+        return self.window.slides[2].phases[0].origin % SECTOR_HALVES * self.is_transposed_locally
 
     @property
     def results(self) -> int:
@@ -176,7 +175,7 @@ def with_tma_strides(window: SlidingWindow, size: int) -> SlidingWindow | None:
 def _with_aligned_rows(window: SlidingWindow) -> SlidingWindow | None:
     """With the strides that a tensor map takes, if it can read the rows of a 16-bit source with channels first."""
     *outer, row = window.slides
-    if (row.source_stride, row.step, len(row.phases)) != (1, 1, 1) or window.source.channel % ROW_ALIGNMENT:
+    if (row.source_stride, row.step, len(row.phases)) != (1, 1, 1) or window.source.channel % 8:
         return None
     by_rows = Strides(window.source.outer, 1, (*(slide.source_stride for slide in outer), 1))
     strides = tma_strides((window.batch, *(slide.source_size for slide in outer), 1), by_rows, 2)

@@ -15,9 +15,9 @@ from miopy.solvers.common.direct_general import border_plan
 from miopy.solvers.common.grid import balanced, ceil_div, round_up
 from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost, tma_extras, tma_operands
 from miopy.solvers.nvidia.specialised import Roles, Store
-from miopy.solvers.nvidia.tma_boxes import Box
+from miopy.solvers.nvidia.tma_boxes import LONG_PIECE, SECTOR_HALVES, SHORT_PIECE, Box
 from miopy.solvers.nvidia.tma_operands import Source, Weights
-from miopy.solvers.nvidia.tma_tiles import box_of, piece_of, store_of
+from miopy.solvers.nvidia.tma_tiles import box_of, store_of
 from miopy.solvers.space import Config
 
 # Of one wgmma.
@@ -25,6 +25,8 @@ MOST_COLUMNS = 256
 _MOST_STAGES, _MOST_STATIONARY_STAGES = 8, 32
 # A slot of weights takes several taps while it stays this small, and their instructions this few.
 _MOST_SLOT_BYTES, _MOST_UNROLLED = 24 * 1024, 100
+# Of a transposing work-item, beside its piece.
+_OTHER_REGISTERS = 24
 
 
 class Rings(NamedTuple):
@@ -77,6 +79,12 @@ class Pipeline:
     def box_bytes(self) -> int:
         return (self.config.tile_m if self.source.in_planes else self.box.lines) * self.config.line_bytes
 
+    @property
+    def halo_bytes(self) -> float:
+        """What all boxes together read beyond the source. A gathered row costs the rest of its sectors too."""
+        box, row = self.box, self.box.loaded_w + SECTOR_HALVES * bool(self.source.gathering_warps)
+        return self.problem.bytes_of(self.problem.operands[0]) * (box.loaded_h * row / (box.h * box.w) - 1)
+
     @functools.cached_property
     def tiles(self) -> int:
         window = self.source.window
@@ -100,6 +108,13 @@ class Pipeline:
     @property
     def chunks(self) -> int:
         return ceil_div(self.source.window.channels * dtypes.size_of(self.problem.dtype), self.config.line_bytes)
+
+    @property
+    def piece_w(self) -> int:
+        """The pixels that a warp transposes at once, in its registers (kernels/nvidia/pixel_transposition.cl)."""
+        fits = LONG_PIECE * self.config.line_bytes // 128 + _OTHER_REGISTERS <= self.roles.loading_registers
+        piece = LONG_PIECE if fits and self.box.loaded_w % LONG_PIECE == 0 else SHORT_PIECE
+        return piece * self.source.is_transposed_locally
 
     @property
     def room(self) -> int:
@@ -207,15 +222,16 @@ class Pipeline:
             unaligned_runs=tma_cost.straddling_share(32, window.filters * result_size) * store.across_channels,
             longest=window.patch / window.channels / max(window.mean_taps, 1e-3),
             promotes=self.promotes,
+            halo_bytes=self.halo_bytes * (source.rolled_taps > 1),
             activation=activation_slots(self.problem) * (config.splits == 1),
             awaits_residual=self.problem.residual and config.splits == 1 and not store.residual_bytes,
         )
         if source.is_transposed_locally:
-            pieces = box.lines // piece_of(box)
+            pieces = box.lines // self.piece_w
             return work._replace(
                 copies=work.copies + pieces - 1,
                 lines=work.lines - lines + pieces * config.line_bytes / size,
-                straddling=work.straddling - lines * pixel_share + self.box_bytes / 128,
+                straddling=work.straddling - lines * pixel_share,
                 transposed_bytes=self.box_bytes,
             )
         if not source.gathering_warps:
@@ -259,7 +275,7 @@ class Pipeline:
             "PIXEL_BYTES": self.pixel_bytes,
             "TAP_BYTES": self.tap_bytes,
             "WEIGHT_BYTES": round_up(rings.slot_h * rings.slot_w * self.tap_bytes, 1024),
-            "PIECE_W": piece_of(self.box) if source.is_transposed_locally else 0,
+            "PIECE_W": self.piece_w,
             "SKIPPED_LINES": source.skipped_lines,
             "ROLLED_TAPS": source.rolled_taps,
             "COLUMN_PHASES": source.column_phases,

@@ -2,18 +2,16 @@
 
 import functools
 
-from miopy.solvers.common.grid import round_up, widest
+from miopy.solvers.common.grid import widest
 from miopy.solvers.nvidia import tma_boxes
 from miopy.solvers.nvidia.specialised import Store, store_along_rows
 from miopy.solvers.nvidia.tma_boxes import Box
-from miopy.solvers.nvidia.tma_operands import ROW_ALIGNMENT, Source
+from miopy.solvers.nvidia.tma_operands import Source
 from miopy.solvers.space import Config
 
 # Storing decides the time of a 1x1 up to so many channels, if its results outgrow the cache.
 _FEW_CHANNELS, CACHED_RESULTS = 128, 16 << 20
 _LONG_PLANE = 1024
-# TMA is slow on short lines, and a long piece would not fit a warp's registers.
-_LEAST_PIECE, _MOST_PIECE = 24, 56
 
 
 @functools.lru_cache(maxsize=512)
@@ -32,23 +30,13 @@ def box_of(source: Source, shapes_vary: bool, rows: int, halo: int, square: int)
     # With channels first, memory is read or written a row of the box at a time.
     run_cost = 2.0 * (reads_rows + (window.result.channel > 1))
     multiple = widest(8, extents[3]) if run_cost else 1
-    reaches = tma_boxes.reaches_of(window, halo)
-    if not source.is_transposed_locally:
-        return tma_boxes.best_box(extents, limits, reaches, rows, bool(square), run_cost, multiple)
-    if halo == 0 and window.slides[2].most_taps > 1:  # Only the first tap's boxes would be aligned.
+    *outer, reach_w = tma_boxes.reaches_of(window, halo)
+    reaches, in_pieces = (*outer, source.skipped_lines + reach_w), source.is_transposed_locally
+    if in_pieces and halo == 0 and window.slides[2].most_taps > 1:  # Only the first tap's boxes would be aligned.
         return None
-    # A little more reach may let the rows fall into longer pieces.
-    least = round_up(source.skipped_lines + reaches[2], ROW_ALIGNMENT)
-    for reach in range(least, least + _MOST_PIECE, ROW_ALIGNMENT):
-        box = tma_boxes.best_box(extents, limits, (*reaches[:2], reach), rows, bool(square), run_cost, ROW_ALIGNMENT)
-        if box and piece_of(box) >= min(_LEAST_PIECE, box.loaded_w):
-            return box
-    return None
-
-
-def piece_of(box: Box) -> int:
-    """The pixels of a row that one warp transposes at once (kernels/nvidia/pixel_transposition.cl)."""
-    return max(piece for piece in range(ROW_ALIGNMENT, _MOST_PIECE + 1, ROW_ALIGNMENT) if box.loaded_w % piece == 0)
+    return tma_boxes.best_box(
+        extents, limits, reaches, rows, bool(square), run_cost, 8 if in_pieces else multiple, in_pieces
+    )
 
 
 def _waits_for_partial_sectors(source: Source) -> bool:
