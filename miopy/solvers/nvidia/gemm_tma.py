@@ -14,7 +14,7 @@ from miopy.solvers.common import split_k
 from miopy.solvers.common.grid import ceil_div, round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
 from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_extras, tma_operands
-from miopy.solvers.nvidia.tma_boxes import halos_of
+from miopy.solvers.nvidia.tma_boxes import SHORT_PIECE, halos_of
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
 from miopy.solvers.nvidia.tma_pipeline import MOST_COLUMNS, Pipeline, Rings, pipeline_of
 from miopy.solvers.nvidia.tma_tiles import box_of
@@ -229,6 +229,9 @@ def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: 
                 continue
             # Beside the gathering of a whole halo, the widest tiles ask more of the cache than the model knows.
             if source.gathering_warps and halo == 2 and tile_n > 192:
+                continue
+            # Wide tiles hide a gather, and then a halo that is rounded up to pieces only costs.
+            if source.is_transposed_locally and halo == 2 and (tile_n > 128 or window.slides[2].count < SHORT_PIECE):
                 continue
             shape = {"tile_m": tile_m, "tile_n": tile_n, "warps_m": warps_m, "resident": resident, "line_bytes": line}
             yield Config(shape, halo=halo, square=square, reading=reading, pack=pack, splits=1)

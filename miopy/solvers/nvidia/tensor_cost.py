@@ -15,6 +15,9 @@ from miopy.solvers.nvidia.tensor_product import LINE_BYTES, LoadMode, Product, V
 from miopy.solvers.nvidia.tma_cost import straddling_share
 from miopy.solvers.space import Config
 
+# The sizes of a working set at which the cache begins to lose it, and keeps none of it.
+_CACHED_BYTES, _UNCACHED_BYTES = 28e6, 48e6
+
 
 class Cycles(NamedTuple):
     """The cost model's coefficients, which tools/fit.py fits to timings on an H100."""
@@ -149,11 +152,24 @@ def work_of(product: Product, config: Config) -> Work:
         rows * columns * _partial_sectors(product.view.out, product.result_size(config)),
         activation_slots(product.problem) * (config.splits == 1),
         product.least_bytes
+        + _reread_bytes(product, config)
         + view.result_elements * (4 * (config.splits - 1) + has_residual * product.result_size(config)),
         has_residual,
         view.a.inner.is_steady(product.tile_k) and view.b.inner.is_steady(product.tile_k),
         view.most_k / max(view.mean_k, 1),
     )
+
+
+def _reread_bytes(product: Product, config: Config) -> float:
+    """With packed weights, all channels pass between two taps. Then the cache may have lost their common sectors."""
+    problem, variant = product.problem, product.variant(config)
+    if not config.pack or problem.result == "w" or (variant.a.piece and variant.b.piece):
+        return 0
+    blocks = variant.view.blocks(config.tile_m, config.tile_n) * config.splits
+    source = problem.bytes_of(problem.operands[0])
+    in_use = source * min(product.device.compute_units * product.resident(config) / max(blocks, 1), 1)
+    lost = min(max(in_use - _CACHED_BYTES, 0) / (_UNCACHED_BYTES - _CACHED_BYTES), 1)
+    return source * lost * (problem.w_extents.spatial[-1] - 1)
 
 
 @functools.lru_cache(maxsize=16)

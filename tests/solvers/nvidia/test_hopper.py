@@ -239,6 +239,13 @@ def test_a_few_long_work_groups_are_not_taken_for_fast(x_shape, w_shape):
     assert tiled > gemm
 
 
+def test_a_source_beyond_the_cache_is_not_gathered_anew_for_each_tap():
+    problem = make_problem((16, 512, 4096), (80, 512, 5), stride=3, padding=2, dtype="float16")
+    finder = disguised(miopy.Handle(find_mode="fast"), **vars(H100))._engine.finder
+    choice = finder.heuristics(problem, DEFAULT_WORKSPACE_LIMIT).first_choice()
+    assert choice.solver.name == "ImplicitGemmHalo" or not choice.config.pack
+
+
 def test_float8_convolves_forward_only():
     with pytest.raises(miopy.BadParameterError, match="forward only"):
         make_problem((1, 1, 4), (1, 1, 1), dtype=dtypes.FLOAT8, direction="backward_data")
