@@ -1,5 +1,6 @@
 """The default launcher: pyopencl."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import pyopencl as cl
 from miopy.device import Device
 from miopy.errors import BuildError, DeviceError, DeviceLimitError
 from miopy.kernels import Source
-from miopy.runtime import discovery, ptx
+from miopy.runtime import discovery, pocl_cache, ptx
 from miopy.runtime.interface import Buffer, Buffers, Invocation, Program, Runtime, Stream
 
 # Beneath pyopencl's Program, whose cache takes locks and unpickles, and whose warning at a compiler's chatter cannot be
@@ -54,22 +55,23 @@ class OpenCLRuntime(Runtime):
 
     def compile(self, source: Source) -> tuple[Program, bytes]:
         """The driver's own program, and the finished binary, which on NVIDIA is PTX."""
-        try:
+        with self._turn_for(source):
             program = self._built(_Program(self.context, source.text), source)
-        except BuildError:
-            # PoCL now and then fails without a word while another process builds the same text.
-            program = self._built(_Program(self.context, source.text), source)
-        devices: Any = program.get_info(cl.program_info.DEVICES)
-        binaries: Any = program.get_info(cl.program_info.BINARIES)
+            devices: Any = program.get_info(cl.program_info.DEVICES)
+            binaries: Any = program.get_info(cl.program_info.BINARIES)
         binary = bytes(binaries[devices.index(self.cl_device)])
         return program, ptx.for_sm_90a(binary) if ptx.needs_sm_90a(source.text) else binary
 
     def load(self, source: Source, binary: bytes) -> Program:
-        try:
-            program = _Program(self.context, [self.cl_device], [binary])
-        except cl.Error as error:
-            raise BuildError(f"{self.device.name} refuses the binary of {source.kernel}: {error}") from error
-        return self._built(program, source)
+        with self._turn_for(source):
+            try:
+                program = _Program(self.context, [self.cl_device], [binary])
+            except cl.Error as error:
+                raise BuildError(f"{self.device.name} refuses the binary of {source.kernel}: {error}") from error
+            return self._built(program, source)
+
+    def _turn_for(self, source: Source) -> contextlib.AbstractContextManager[None]:
+        return pocl_cache.turn_for(source.text) if self.device.driver_family == "PoCL" else contextlib.nullcontext()
 
     def _built(self, program: Any, source: Source) -> cl.Program:
         options = "-w"

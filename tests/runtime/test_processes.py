@@ -6,14 +6,17 @@ import signal
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import pyopencl as cl
 import pytest
 
 import miopy
 from miopy.db.database import Database
 from miopy.db.folder import Folder
+from miopy.kernels import Source
 from miopy.runtime import discovery, pocl_cache
+from miopy.runtime.opencl import OpenCLRuntime
 from miopy.runtime.opencl import OpenCLRuntime
 from tests.helpers import ROOT
 from tests.helpers.support import python
@@ -175,6 +178,21 @@ def test_eight_processes_build_the_same_kernel_at_once_on_pocl(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         for finished in pool.map(lambda place: python(code, tmp_path, place, timeout=400, **variables), range(8)):
             assert finished.returncode == 0, finished.stderr
+
+
+def test_pocl_builds_a_kernel_only_in_its_turn(monkeypatch, tmp_path):
+    device = next((each for each in discovery.devices() if discovery.describe(each).driver_family == "PoCL"), None)
+    if device is None:
+        pytest.skip("needs PoCL")
+    monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    runtime = OpenCLRuntime(cl.Context([device]), device)
+    source = Source("idle", "kernel void idle(global int *x) {}")
+    _, binary = runtime.compile(source)
+    with ThreadPoolExecutor(2) as pool:
+        with pocl_cache.turn_for(source.text):
+            waiting = [pool.submit(runtime.compile, source), pool.submit(runtime.load, source, binary)]
+            assert not wait(waiting, timeout=1).done
+        assert all(each.result(timeout=100) for each in waiting)
 
 
 def test_a_missing_home_is_made(tmp_path):
