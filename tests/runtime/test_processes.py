@@ -17,7 +17,6 @@ from miopy.db.folder import Folder
 from miopy.kernels import Source
 from miopy.runtime import discovery, pocl_cache
 from miopy.runtime.opencl import OpenCLRuntime
-from miopy.runtime.opencl import OpenCLRuntime
 from tests.helpers import ROOT
 from tests.helpers.support import python
 

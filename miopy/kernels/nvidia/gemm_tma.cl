@@ -12,9 +12,9 @@
 // share their signals. STATIONARY weights fit whole, and are loaded once. Columns are filters, or with COLUMN_PHASES
 // each filter's stride phases along W. `maps` is 256 bytes of scratch for each work-group.
 //
-// With few filters, reading the pixels takes longer than multiplying them. So ROLLED_TAPS along D can stand side by side
-// in one wide product. A work-group then walks along D, and loads each plane once. The sums move on by one tap from
-// plane to plane, and those of the last tap are a result.
+// With few filters, reading the pixels takes longer than multiplying them. So ROLLED_TAPS along D can stand side by
+// side in one wide product. A work-group then walks along D, and loads each plane once. The sums move on by one tap
+// from plane to plane, and those of the last tap are a result.
 {% from "common/epilogue.cl" import result_type with context %}
 {{ result_type(epilogue) }}
 {% include "nvidia/ring.cl" %}

@@ -1,6 +1,6 @@
 {# The activation before a convolution, on the pixels' way into gemm_tma.cl's slots.
 
-   Warps that gather or transpose apply it in their registers. What TMA has copied as lines, REWRITERS further work-items
+   Warps that gather or transpose apply it in their registers. What TMA has copied as lines, the REWRITERS
    rewrite in place, between the signal that it has landed and the one that the slot is filled. An activation alone
    keeps the padding's zeros. After a scale and a shift it would not, so then only the source's pixels are rewritten. #}
 {% from "common/elements.cl" import pair_rounder with context %}

@@ -47,11 +47,11 @@ def gather_launch(
     most_width: int,
     most_run: int | None = None,
 ) -> Launch:
-    """After `most_run` elements of the target's line, the work-items turn to the next line."""
+    """After `most_run` elements of the target's line, if they divide it, the work-items turn to the next line."""
     source, outer = view.operand(name), view.outer_extent(name)
     side: Side = "outer" if layout.panel > 1 and layout.block == 1 else "inner"
     run = layout.panel if side == "outer" else layout.gemm_k if layout.panel == 1 else layout.block
-    run = widest(most_run, run) if most_run else run
+    run = most_run if most_run and run % most_run == 0 else run
     width = widest(
         min(
             most_width,

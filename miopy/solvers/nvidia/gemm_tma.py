@@ -18,6 +18,7 @@ from miopy.solvers.nvidia.tma_boxes import SHORT_PIECE, halos_of
 from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
 from miopy.solvers.nvidia.tma_pipeline import MOST_COLUMNS, Pipeline, Rings, pipeline_of
 from miopy.solvers.nvidia.tma_tiles import box_of
+from miopy.solvers.nvidia.tma_work import work_of
 from miopy.solvers.space import Config, Space, covering
 
 _TILES_M = (64, 128, 192, 256, 384, 512)
@@ -116,7 +117,7 @@ class ImplicitGemmHalo(Solver):
     def work(self, problem: ConvProblem, device: Device, config: Config) -> tma_cost.Work:
         pipeline = self.pipeline(problem, device, config)
         assert pipeline is not None and pipeline.rings is not None
-        return pipeline.work(pipeline.rings)
+        return work_of(pipeline, pipeline.rings)
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[tuple[float, Config]]:
         """The legal configs that the cost model could favour, with its seconds for each."""
@@ -181,13 +182,8 @@ def _rolls_in_vain(pipeline: Pipeline) -> bool:
 
 def _tiles_n(phases: int) -> list[int]:
     """Whole filters, each with all its phases."""
-    return sorted(
-        {
-            tile
-            for tile in (round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N)
-            if tile <= MOST_COLUMNS
-        }
-    )
+    tiles = {round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N}
+    return sorted(tile for tile in tiles if tile <= MOST_COLUMNS)
 
 
 def _packs(problem: ConvProblem, device: Device, source: Source) -> tuple[int, ...]:
@@ -288,7 +284,7 @@ class ImplicitGemmTma(Solver):
         return Pipeline.plan(*_with_one_ring(problem, device, config))
 
     def work(self, problem: ConvProblem, device: Device, config: Config) -> tma_cost.Work:
-        return Pipeline.work(*_with_one_ring(problem, device, config))
+        return work_of(*_with_one_ring(problem, device, config))
 
 
 def _with_one_ring(problem: ConvProblem, device: Device, config: Config) -> tuple[Pipeline, Rings]:

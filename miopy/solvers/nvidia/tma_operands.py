@@ -179,7 +179,9 @@ def _with_aligned_rows(window: SlidingWindow) -> SlidingWindow | None:
         return None
     by_rows = Strides(window.source.outer, 1, (*(slide.source_stride for slide in outer), 1))
     strides = tma_strides((window.batch, *(slide.source_size for slide in outer), 1), by_rows, 2)
-    return strides and with_source(window, Strides(strides.outer, window.source.channel, (*strides.spatial[:2], 1)))
+    if strides is None:
+        return None
+    return with_source(window, Strides(strides.outer, window.source.channel, (*strides.spatial[:2], 1)))
 
 
 def _flat(window: SlidingWindow) -> SlidingWindow:

@@ -10,14 +10,14 @@ from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import INPUT_TERMS, ConvProblem, extras_of
 from miopy.solvers.common import input_activation, moments, split_k
-from miopy.solvers.common.cost import activation_slots, least_bytes
 from miopy.solvers.common.direct_general import border_plan
 from miopy.solvers.common.grid import balanced, ceil_div, round_up
 from miopy.solvers.nvidia import specialised, tma_boxes, tma_cost, tma_extras, tma_operands
 from miopy.solvers.nvidia.specialised import Roles, Store
-from miopy.solvers.nvidia.tma_boxes import LONG_PIECE, SECTOR_HALVES, SHORT_PIECE, Box
+from miopy.solvers.nvidia.tma_boxes import LONG_PIECE, SHORT_PIECE, Box
 from miopy.solvers.nvidia.tma_operands import Source, Weights
 from miopy.solvers.nvidia.tma_tiles import box_of, store_of
+from miopy.solvers.nvidia.tma_work import work_of
 from miopy.solvers.space import Config
 
 # Of one wgmma.
@@ -78,12 +78,6 @@ class Pipeline:
     @property
     def box_bytes(self) -> int:
         return (self.config.tile_m if self.source.in_planes else self.box.lines) * self.config.line_bytes
-
-    @property
-    def halo_bytes(self) -> float:
-        """What all boxes together read beyond the source. A gathered row costs the rest of its sectors too."""
-        box, row = self.box, self.box.loaded_w + SECTOR_HALVES * bool(self.source.gathering_warps)
-        return self.problem.bytes_of(self.problem.operands[0]) * (box.loaded_h * row / (box.h * box.w) - 1)
 
     @functools.cached_property
     def tiles(self) -> int:
@@ -177,77 +171,8 @@ class Pipeline:
         batch = balanced(ceil_div(pieces, items), most)
         return {"GATHERERS": items, "GATHER_WIDTH": width, "LEAD": lead, "GATHER_BATCH": batch, "pieces": pieces}
 
-    def work(self, rings: Rings) -> tma_cost.Work:
-        config, source, box, store = self.config, self.source, self.box, self.store
-        window, size = source.window, dtypes.size_of(self.problem.dtype)
-        means = [sum(phase.taps for phase in slide.phases) / len(slide.phases) for slide in window.slides]
-        taps = max(math.prod(means[3 - config.halo :]), 1)
-        steps = taps / (rings.slot_h * rings.slot_w)
-        weight_taps = taps / self.run if rings.stationary else taps
-        weight_line = 128 if self.weights.transposed else config.line_bytes
-        lines = 0 if source.gathering_warps else box.lines
-        exposed = 0 if source.gathering_warps else 1 / (rings.pixel_stages - 1)
-        result_size = 4 if config.splits > 1 else source.result_size
-        if store.along_rows:
-            run = min(box.w, 64 if box.group_lines == 8 else 8)
-        elif window.result.channel == 1:
-            run = min(4 * store.width, window.filters) if store.width > 1 else 2
-        else:
-            run = 8 * source.column_phases if len(window.slides[2].phases) == 1 else 2
-        pitch = window.source.channel if source.in_planes else window.slides[2].source_stride
-        group_bytes = window.channels * size * (window.groups > 1)
-        pixel_share = tma_cost.straddling_share(config.line_bytes, pitch * size, group_bytes * (not source.in_planes))
-        starts = (self.weights.channel, config.tile_n) if self.weights.transposed else (self.weights.filter,)
-        weight_share = tma_cost.straddling_share(weight_line, *(start * size for start in starts))
-        work = tma_cost.Work(
-            self.roles,
-            store,
-            self.tiles if source.rolled_taps == 1 else self.walkers * (self.run + source.rolled_taps - 1),
-            _least_bytes(self.problem)
-            + (self.problem.residual + extras_of(self.problem).addend) * self.problem.bytes_of("residual")
-            + 4 * (config.splits - 1) * source.results,
-            config.tile_m * config.tile_n,
-            result_size,
-            run * result_size,
-            boxes=self.chunks * window.mean_taps / taps / config.splits,
-            instructions=taps * config.tile_m // 64 * config.line_bytes / 32,
-            columns=self.product_columns,
-            steps=steps,
-            copies=(config.tile_m // 64 if source.in_planes else 1)
-            + weight_taps * (ceil_div(config.tile_n, 64) if self.weights.transposed else source.rolled_taps),
-            lines=lines + weight_taps * self.tap_bytes / weight_line,
-            copied_bytes=lines * config.line_bytes + weight_taps * self.tap_bytes,
-            exposed=exposed if rings.stationary else max(exposed, steps / (rings.weight_stages - 1)),
-            straddling=lines * pixel_share + weight_taps * self.tap_bytes / weight_line * weight_share,
-            unaligned_runs=tma_cost.straddling_share(32, window.filters * result_size) * store.across_channels,
-            longest=window.patch / window.channels / max(window.mean_taps, 1e-3),
-            promotes=self.promotes,
-            halo_bytes=self.halo_bytes * (source.rolled_taps > 1),
-            activation=activation_slots(self.problem) * (config.splits == 1),
-            awaits_residual=self.problem.residual and config.splits == 1 and not store.residual_bytes,
-        )
-        if source.is_transposed_locally:
-            pieces = box.lines // self.piece_w
-            return work._replace(
-                copies=work.copies + pieces - 1,
-                lines=work.lines - lines + pieces * config.line_bytes / size,
-                straddling=work.straddling - lines * pixel_share,
-                transposed_bytes=self.box_bytes,
-            )
-        if not source.gathering_warps:
-            return work
-        gathering, step = self.gathering, window.slides[2].step * window.slides[2].source_stride
-        each = gathering["pieces"] / gathering["GATHERERS"]
-        row_sectors = min((box.loaded_w * step * size + 24) / 32, box.loaded_w)
-        return work._replace(
-            rounds=math.ceil(each / gathering["GATHER_BATCH"]),
-            pieces=math.ceil(each),
-            loads=gathering["pieces"] / 2 / size,
-            sectors=row_sectors * box.lines / box.loaded_w * min(config.line_bytes / size, window.channels),
-        )
-
     def kernel_seconds(self, rings: Rings) -> float:
-        work = self.work(rings)
+        work = work_of(self, rings)
         return tma_extras.kernel_seconds(self, tma_cost.seconds(work, self.device), work.boxes)
 
     def seconds(self, rings: Rings | None = None) -> float:
@@ -312,9 +237,6 @@ class Pipeline:
             multiplying += Plan(scratch={moments.PARTS: tma_extras.parts_bytes(self)})
         whole = split_k.reduced(weights.plan + source.plan + multiplying, problem, self.device, config.splits)
         return whole + border_plan(problem, self.device)
-
-
-_least_bytes = functools.lru_cache(maxsize=64)(least_bytes)
 
 
 def pipeline_of(problem: ConvProblem, device: Device, source: Source, config: Config) -> Pipeline | None:
