@@ -63,6 +63,9 @@ def gather_launch(
     items = target.elements // width
     sizes: dict[str, Size] = {"ITEMS": items, "OUTER": layout.padded_outer, "INNER": layout.gemm_k, "RUN": run}
     sizes |= {"SOURCE_OUTER": outer, "SOURCE_INNER": view.gemm_k, "GROUPS": view.groups, "PHASES": view.phases}
+    moved_bytes = bytes_of(target) * (2 if piece == width > 2 else 5)
+    if most_run == run:
+        moved_bytes = min(moved_bytes, 3 * bytes_of(target) + bytes_of(source))
     return item_launch(
         "gather",
         (source.buffer, target.buffer),
@@ -72,7 +75,7 @@ def gather_launch(
         sizes=sizes | source.sizes("SOURCE") | target.sizes("TARGET"),
         context={"source": source, "target": target, "padding_mode": view.padding_mode},
         wide=view.wide or target.elements >= WIDE_ELEMENTS,
-        seconds=memory_seconds(device, bytes_of(target) * (2 if piece == width > 2 else 3 if most_run == run else 5)),
+        seconds=memory_seconds(device, moved_bytes),
     )
 
 

@@ -1,9 +1,8 @@
 """The implicit GEMM on Hopper, with warps that only load and warps that only multiply."""
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from miopy import dtypes, layouts
 from miopy.device import Device
@@ -11,36 +10,27 @@ from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import split_k
-from miopy.solvers.common.grid import ceil_div, round_up
+from miopy.solvers.common.grid import round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
-from miopy.solvers.nvidia import specialised, tensor_cores, tma_boxes, tma_cost, tma_extras, tma_operands
-from miopy.solvers.nvidia.tma_boxes import SHORT_PIECE, halos_of
-from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading, Source
-from miopy.solvers.nvidia.tma_pipeline import MOST_COLUMNS, Pipeline, Rings, pipeline_of
-from miopy.solvers.nvidia.tma_tiles import box_of
+from miopy.solvers.nvidia import specialised, tensor_cores, tma_cost, tma_extras, tma_operands
+from miopy.solvers.nvidia.tma_boxes import halos_of
+from miopy.solvers.nvidia.tma_configs import (
+    LINES,
+    ROLLING,
+    likely_configs,
+    packs_of,
+    rolls_in_vain,
+    source_for,
+    tiles_n_of,
+)
+from miopy.solvers.nvidia.tma_operands import MOST_STEP, Reading
+from miopy.solvers.nvidia.tma_pipeline import Pipeline, Rings, pipeline_of
 from miopy.solvers.nvidia.tma_work import work_of
 from miopy.solvers.space import Config, Space, covering
 
 _TILES_M = (64, 128, 192, 256, 384, 512)
-_TILES_N = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-_LINES = (32, 64, 128)
-# The `halo` with which the taps of the outermost axis roll (kernels/nvidia/gemm_tma.cl).
-ROLLING = 3
 # A larger copy of the source, with the weights, would pass the usual limit on the workspace.
 _MOST_COPIED_BYTES = 200 << 20
-# The tiles, multiplying warps and resident work-groups that the default is chosen from.
-_SHAPES = (
-    (64, 4, 1),
-    (64, 4, 2),
-    (128, 4, 2),
-    (128, 8, 1),
-    (128, 8, 2),
-    (192, 12, 1),
-    (256, 8, 1),
-    (256, 8, 2),
-    (384, 12, 1),
-    (512, 8, 1),
-)
 
 
 class ImplicitGemmHalo(Solver):
@@ -60,7 +50,7 @@ class ImplicitGemmHalo(Solver):
             return "a group needs a multiple of 16 channels in and of 8 out, and another type than float8"
         if not (sources := tma_operands.sources_of(problem, device)):
             return f"in float8 it needs zeros for padding, and strides of at most {MOST_STEP}"
-        if window.groups > 1 and not _packs(problem, device, next(iter(sources.values()))):
+        if window.groups > 1 and not packs_of(problem, device, next(iter(sources.values()))):
             return "it cannot read these groups' weights in this layout"
         return None
 
@@ -78,13 +68,13 @@ class ImplicitGemmHalo(Solver):
         depth = window.patch * dtypes.size_of(problem.dtype)
         # Merged phases may have more taps than any one of them.
         halos = {halo for each in (window, *(each.window for each in sources.values())) for halo in halos_of(each)}
-        halos |= {ROLLING for source in sources.values() if _for_halo(source, ROLLING)}
+        halos |= {ROLLING for source in sources.values() if source_for(source, ROLLING)}
         choices = {
             "tile_m": _TILES_M,
-            "tile_n": covering(_tiles_n(phases), window.filters * phases),
+            "tile_n": covering(tiles_n_of(phases), window.filters * phases),
             "warps_m": (4, 8, 12),
             "resident": (1, 2),
-            "line_bytes": _LINES,
+            "line_bytes": LINES,
             "halo": sorted(halos),
             "square": (0, 1),
             "reading": sorted(sources),
@@ -106,7 +96,7 @@ class ImplicitGemmHalo(Solver):
         return Pipeline.plan(*_with_extras(pipeline))
 
     def pipeline(self, problem: ConvProblem, device: Device, config: Config) -> Pipeline | None:
-        source = _for_halo(tma_operands.sources_of(problem, device)[config.reading], config.halo)
+        source = source_for(tma_operands.sources_of(problem, device)[config.reading], config.halo)
         if source is None or (config.halo and config.reading == Reading.UNFOLDED):
             return None
         pipeline = pipeline_of(problem, device, source, config)
@@ -129,13 +119,13 @@ class ImplicitGemmHalo(Solver):
             if source.plan.workspace_bytes > _MOST_COPIED_BYTES and Reading.GATHERED in sources:
                 continue
             spare = room - source.plan.workspace_bytes
-            for config in _likely_configs(problem, device, reading, source):
+            for config in likely_configs(problem, device, reading, source):
                 whole = self.pipeline(problem, device, config)
                 # A box that is still to be transposed takes a slot more, so shorter lines may be needed.
                 if source.is_transposed_locally and not (whole and whole.rings and whole.rings.pixel_stages > 2):
                     config = Config(config, line_bytes=min(config.line_bytes, 64))
                     whole = self.pipeline(problem, device, config)
-                if whole is None or _rolls_in_vain(whole):
+                if whole is None or rolls_in_vain(whole):
                     continue
                 found.append((Pipeline.seconds(*_with_extras(whole)), config))
                 # Of the splits, the one that just fills the device, if its copies leave the workspace modest.
@@ -164,73 +154,6 @@ def _with_extras(
         if wider and (its := rings_of(wider)) and wider.seconds(its) < pipeline.seconds(rings):
             pipeline, rings = wider, its
     return pipeline, rings
-
-
-def _for_halo(source: Source, halo: int) -> Source | None:
-    if halo != ROLLING:
-        return source
-    rolled = tma_operands.rolled(source)
-    return rolled if rolled and rolled.rolled_taps * source.columns <= MOST_COLUMNS else None
-
-
-def _rolls_in_vain(pipeline: Pipeline) -> bool:
-    """Whether too many tiles would only prepare sums, or the sums would crowd the registers in which they move."""
-    config, preparing = pipeline.config, pipeline.source.rolled_taps - 1
-    sums = config.tile_m * pipeline.product_columns // (32 * config.warps_m)
-    return preparing > 0 and (pipeline.run < 2 * preparing or sums > 128)
-
-
-def _tiles_n(phases: int) -> list[int]:
-    """Whole filters, each with all its phases."""
-    tiles = {round_up(each, 8 * phases // min(phases & -phases, 8)) for each in _TILES_N}
-    return sorted(tile for tile in tiles if tile <= MOST_COLUMNS)
-
-
-def _packs(problem: ConvProblem, device: Device, source: Source) -> tuple[int, ...]:
-    """The values of `pack` that are worth a look."""
-    ready = tma_operands.weights_in_place(source, problem.dtype)
-    if tma_operands.packed_weights(source, problem.dtype, _LINES[-1], device) is None:
-        return (0,) if ready else ()
-    if ready is None or (ready.transposed and problem.packed_weights):
-        return (1,)
-    return (0, 1) if ready.transposed else (0,)
-
-
-def _likely_configs(problem: ConvProblem, device: Device, reading: int, source: Source) -> Iterator[Config]:
-    window, columns = source.window, source.columns
-    channel_bytes = window.channels * dtypes.size_of(problem.dtype)
-    least = round_up(channel_bytes, 32)
-    slack = 1 if window.groups > 1 else 1.15
-    line = max(each for each in _LINES if round_up(channel_bytes, each) <= slack * least)
-    # For each number of tiles across the columns the narrowest, and none that leaves much idle.
-    by_count = {ceil_div(columns, tile): tile for tile in _tiles_n(source.column_phases)[::-1]}
-    wasted = {tile: count * tile / columns for count, tile in by_count.items() if tile >= min(columns, 32)}
-    tiles_n = [tile for tile, waste in wasted.items() if waste <= 1.08 * min(wasted.values()) or tile in (64, 128)]
-    packs = _packs(problem, device, source)
-    halos = [0] if reading == Reading.UNFOLDED else halos_of(window)
-    halos = halos[-1:] if source.gathering_warps or source.is_transposed_locally else halos
-    for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, [*halos, ROLLING], (0, 1)):
-        if square > halo or (read := _for_halo(source, halo)) is None:
-            continue
-        if resident > 1 and (halo == ROLLING or source.is_transposed_locally):
-            continue
-        if (box := box_of(read, device.shapes_vary, tile_m, halo, square)) is None:
-            continue
-        boxes = box.count(tma_boxes.extents_of(read.window)) * window.phases
-        for tile_n, pack in itertools.product(tiles_n, packs):
-            tiles = boxes * ceil_div(columns, tile_n) * window.groups
-            # Small tiles only serve to fill the device, and a second work-group needs tiles to spare.
-            is_small = tile_m * tile_n < 128 * min(columns, 128) or 2 * tile_n < min(columns, 128)
-            if (is_small and tiles > 4 * device.compute_units) or (resident > 1 and tiles <= device.compute_units):
-                continue
-            # Beside the gathering of a whole halo, the widest tiles ask more of the cache than the model knows.
-            if source.gathering_warps and halo == 2 and tile_n > 192:
-                continue
-            # Wide tiles hide a gather, and then a halo that is rounded up to pieces only costs.
-            if source.is_transposed_locally and halo == 2 and (tile_n > 128 or window.slides[2].count < SHORT_PIECE):
-                continue
-            shape = {"tile_m": tile_m, "tile_n": tile_n, "warps_m": warps_m, "resident": resident, "line_bytes": line}
-            yield Config(shape, halo=halo, square=square, reading=reading, pack=pack, splits=1)
 
 
 class ImplicitGemmTma(Solver):

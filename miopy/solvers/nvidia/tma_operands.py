@@ -212,9 +212,9 @@ def _unfolded(problem: ConvProblem, device: Device) -> Source | None:
     if not is_dense or patches.windows or patches.offset:
         view = replace(gemm_view(problem, device), a=patches, gemm_m=window.pixels, gemm_k=patch)
         target = (layout := Panels(window.pixels, pitch)).matrix(view, buffer := _PATCHES, problem.dtype)
-        # Where patches overlap, neighbouring pixels share more of what they read than a patch's channels do.
-        overlap = is_oihw and window.slides[2].step < window.slides[2].most_taps
-        launch = gather_launch(view, "a", target, layout, device, most_width=8, most_run=32 if overlap else None)
+        # With short steps, neighbouring pixels share more sectors of the source than a patch's channels do.
+        most_run = 32 if is_oihw and window.slides[2].step <= 4 else None
+        launch = gather_launch(view, "a", target, layout, device, most_width=8, most_run=most_run)
         plan = Plan((launch,), {buffer: bytes_of(target)})
     row = replace(_POINT, source_size=plane, result_size=plane, source_stride=pitch)
     dense = replace(
