@@ -56,7 +56,11 @@ class OpenCLRuntime(Runtime):
     def compile(self, source: Source) -> tuple[Program, bytes]:
         """The driver's own program, and the finished binary, which on NVIDIA is PTX."""
         with self._turn_for(source):
-            program = self._built(_Program(self.context, source.text), source)
+            try:
+                program = self._built(_Program(self.context, source.text), source)
+            except BuildError:
+                # On a file system without locks, PoCL may fail while another process builds the same text.
+                program = self._built(_Program(self.context, source.text), source)
             devices: Any = program.get_info(cl.program_info.DEVICES)
             binaries: Any = program.get_info(cl.program_info.BINARIES)
         binary = bytes(binaries[devices.index(self.cl_device)])

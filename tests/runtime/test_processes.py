@@ -14,6 +14,7 @@ import pytest
 import miopy
 from miopy.db.database import Database
 from miopy.db.folder import Folder
+from miopy.errors import BuildError
 from miopy.kernels import Source
 from miopy.runtime import discovery, pocl_cache
 from miopy.runtime.opencl import OpenCLRuntime
@@ -192,6 +193,22 @@ def test_pocl_builds_a_kernel_only_in_its_turn(monkeypatch, tmp_path):
             waiting = [pool.submit(runtime.compile, source), pool.submit(runtime.load, source, binary)]
             assert not wait(waiting, timeout=1).done
         assert all(each.result(timeout=100) for each in waiting)
+
+
+def test_a_build_that_fails_once_is_tried_again(monkeypatch):
+    device = discovery.devices()[0]
+    runtime = OpenCLRuntime(cl.Context([device]), device)
+    build, failures = runtime._built, [BuildError("no log")]
+
+    def fail_once(program, source):
+        if failures:
+            raise failures.pop()
+        return build(program, source)
+
+    monkeypatch.setattr(runtime, "_built", fail_once)
+    program, _ = runtime.compile(Source("idle", "kernel void idle(global int *x) {}"))
+    assert not failures
+    assert program.kernel_names == "idle"
 
 
 def test_a_missing_home_is_made(tmp_path):
