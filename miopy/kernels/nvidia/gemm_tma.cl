@@ -151,6 +151,7 @@ KERNEL void gemm_tma(global const element_t *source, global const element_t *w,
         acc_t sums[WARP_M][SUMS];
 {% elif ROLLED_TAPS > 1 %}
         FOR_EACH_SUM(m, i) sums[m][i] = i < TILE_N / 2 ? 0 : sums[m][i - TILE_N / 2];
+{# Or some would move after the first wgmma, which the assembler would then wait for. #}
         FOR_EACH_SUM(m, i) pin_accumulator(&sums[m][i]);
 {% else %}
 #define sums accumulators

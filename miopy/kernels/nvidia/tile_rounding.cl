@@ -19,6 +19,7 @@ INLINE void store_rounded(acc_t accumulators[WARP_M][TILE_N / 2], Result result,
     const uint id = get_local_id(0) % 128, row = id / 32 * 16 + id / 8 % 2 * 8, column = id / 16 % 2 * 8 + id % 8;
     WARP_UNROLL for (int first = 0; first < TILE_N / 2; first += 16)
         WARP_UNROLL for (int m = 0; m < WARP_M; m++) {
+{# A plain 16 lets clang unroll the loops below, and so keep the accumulators in registers. #}
             const int count = TILE_N % 32 ? min(16, TILE_N / 2 - first) : 16;
             uint words[8];
             UNROLL for (int i = 0; i < count; i += 2)

@@ -39,6 +39,11 @@ def activation_slots(problem: ConvProblem) -> int:
     return {None: 0, "elu": 24, "mish": 24, "swish": 16, "gelu": 16}.get(problem.activation, 2)
 
 
+def tensor_bytes(problem: ConvProblem) -> int:
+    """Of x, w and y together, which a modest workspace stays within."""
+    return sum(map(problem.bytes_of, "xwy"))
+
+
 def least_bytes(problem: ConvProblem) -> float:
     """Each operand read once, and the result written once."""
     moved = {name: float(problem.bytes_of(name)) for name in (*problem.operands, problem.result)}

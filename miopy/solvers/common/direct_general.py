@@ -10,14 +10,17 @@ from miopy.solvers.common.geometry import geometry_of
 from miopy.solvers.common.grid import item_launch
 
 
+def has_border_pass(problem: ConvProblem) -> bool:
+    """Whether `border_plan` reads the operands and writes some results again."""
+    return problem.direction == "backward_data" and problem.padding_mode != "zeros"
+
+
 def border_plan(problem: ConvProblem, device: Device) -> Plan:
     """Completes a backward-data that treated its padding as zeros.
 
     Another padding mode copies elements near the border, so those receive further gradient. This computes them anew.
     """
-    if problem.direction != "backward_data" or problem.padding_mode == "zeros":
-        return Plan()
-    return direct_plan(problem, device, border_only=True)
+    return direct_plan(problem, device, border_only=True) if has_border_pass(problem) else Plan()
 
 
 def direct_plan(problem: ConvProblem, device: Device, border_only: bool) -> Plan:

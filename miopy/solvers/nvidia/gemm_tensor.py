@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from miopy.plan import Launch, Plan
 from miopy.solvers.common import split_k
+from miopy.solvers.common.cost import tensor_bytes
 from miopy.solvers.common.epilogue import Epilogue
 from miopy.solvers.common.grid import ceil_div, widest
 from miopy.solvers.common.matrix import divides
@@ -66,7 +67,7 @@ def shortlist(product: Product) -> list[Config]:
         plain = product.variants[0, 0]
         is_ready = (plain.a if product.view.weights == "a" else plain.b).piece == 16
         choices["pack"] = (1,) if product.problem.packed_weights else (0,) if is_ready else (0, 1)
-    configs, room = [], sum(map(product.problem.bytes_of, "xwy"))
+    configs, room = [], tensor_bytes(product.problem)
     for tiles in combinations(choices):
         warps_m, warps_n = product.warps(tiles)
         if tiles.tile_m % (16 * warps_m) or not 8 <= product.accumulators(tiles) <= 192 or warps_m * warps_n < 4:
@@ -121,9 +122,9 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
     variant, size = product.variant(config), product.group_size(config)
     view, (warps_m, warps_n) = variant.view, product.warps(config)
     direct_width, device = product.direct_width(config), product.device
-    groups = view.blocks(config.tile_m, config.tile_n) * config.splits
-    estimate, per_unit = seconds(work_of(product, config), device), ceil_div(groups, device.compute_units)
-    leaves_room = 0 < per_unit <= product.resident(config) and not device.shapes_vary
+    work = work_of(product, config)
+    estimate, per_unit = seconds(work, device), ceil_div(work.blocks, device.compute_units)
+    leaves_room = 0 < per_unit <= work.resident and not device.shapes_vary
 
     def fitted(mode: LoadMode, tile: int) -> LoadMode:
         # The items cover whole chunks of a power of two of lines.
@@ -133,7 +134,7 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
     return Launch(
         "gemm_tensor",
         (view.a.buffer, view.b.buffer, *epilogue.buffers),
-        groups,
+        work.blocks,
         size,
         constants={
             "WGMMA": product.wgmma,
@@ -168,5 +169,5 @@ def _launch(product: Product, config: Config, epilogue: Epilogue) -> Launch:
         },
         wide=view.wide,
         seconds=estimate,
-        max_registers=tensor_cores.most_registers(size, product.resident(config)),
+        max_registers=tensor_cores.most_registers(size, work.resident),
     )

@@ -10,6 +10,7 @@ from miopy.plan import Plan
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import split_k
+from miopy.solvers.common.cost import tensor_bytes
 from miopy.solvers.common.grid import round_up
 from miopy.solvers.common.sliding_window import sliding_window_of, why_no_single_window, why_not_sliding
 from miopy.solvers.nvidia import specialised, tensor_cores, tma_cost, tma_extras, tma_operands
@@ -112,7 +113,7 @@ class ImplicitGemmHalo(Solver):
     def shortlist(self, problem: ConvProblem, device: Device) -> list[tuple[float, Config]]:
         """The legal configs that the cost model could favour, with its seconds for each."""
         splits = self.space(problem, device).choices["splits"]
-        room = sum(map(problem.bytes_of, problem.operands)) + problem.bytes_of(problem.result)
+        room = tensor_bytes(problem)
         copy_bytes = 4 * max(problem.elements_of(problem.result), 1)
         found, sources = [], tma_operands.sources_of(problem, device)
         for reading, source in sources.items():
@@ -122,8 +123,9 @@ class ImplicitGemmHalo(Solver):
             for config in likely_configs(problem, device, reading, source):
                 whole = self.pipeline(problem, device, config)
                 # A box that is still to be transposed takes a slot more, so shorter lines may be needed.
-                if source.is_transposed_locally and not (whole and whole.rings and whole.rings.pixel_stages > 2):
-                    config = Config(config, line_bytes=min(config.line_bytes, 64))
+                is_deep = whole and whole.rings and whole.rings.pixel_stages > 2
+                if source.is_transposed_locally and config.line_bytes > 64 and not is_deep:
+                    config = Config(config, line_bytes=64)
                     whole = self.pipeline(problem, device, config)
                 if whole is None or rolls_in_vain(whole):
                     continue

@@ -129,9 +129,10 @@ def work_of(product: Product, config: Config) -> Work:
         rounded += tile * (product.wgmma and mode.piece > 0 and mode.dtype == "float32")
     rows, columns = min(tile_m, view.most_m), min(tile_n, view.most_n)
     a, b = _line_traffic(variant, product.tile_k)
+    blocks, resident = view.blocks(tile_m, tile_n) * config.splits, product.resident(config)
     return Work(
-        view.blocks(tile_m, tile_n) * config.splits,
-        product.resident(config),
+        blocks,
+        resident,
         size,
         view.mean_k / max(view.most_k, 1) * product.steps(config),
         tile_m * tile_n,
@@ -152,7 +153,7 @@ def work_of(product: Product, config: Config) -> Work:
         rows * columns * _partial_sectors(product.view.out, product.result_size(config)),
         activation_slots(product.problem) * (config.splits == 1),
         product.least_bytes
-        + _reread_bytes(product, config)
+        + _reread_bytes(product, config, blocks, resident)
         + view.result_elements * (4 * (config.splits - 1) + has_residual * product.result_size(config)),
         has_residual,
         view.a.inner.is_steady(product.tile_k) and view.b.inner.is_steady(product.tile_k),
@@ -160,14 +161,13 @@ def work_of(product: Product, config: Config) -> Work:
     )
 
 
-def _reread_bytes(product: Product, config: Config) -> float:
+def _reread_bytes(product: Product, config: Config, blocks: int, resident: int) -> float:
     """With packed weights, all channels pass between two taps. Then the cache may have lost their common sectors."""
     problem, variant = product.problem, product.variant(config)
     if not config.pack or problem.result == "w" or (variant.a.piece and variant.b.piece):
         return 0
-    blocks = variant.view.blocks(config.tile_m, config.tile_n) * config.splits
     source = problem.bytes_of(problem.operands[0])
-    in_use = source * min(product.device.compute_units * product.resident(config) / max(blocks, 1), 1)
+    in_use = source * min(product.device.compute_units * resident / max(blocks, 1), 1)
     lost = min(max(in_use - _CACHED_BYTES, 0) / (_UNCACHED_BYTES - _CACHED_BYTES), 1)
     return source * lost * (problem.w_extents.spatial[-1] - 1)
 

@@ -76,7 +76,7 @@ def likely_configs(problem: ConvProblem, device: Device, reading: int, source: S
     tiles_n = [tile for tile, waste in wasted.items() if waste <= 1.08 * min(wasted.values()) or tile in (64, 128)]
     packs = packs_of(problem, device, source)
     halos = [0] if reading == Reading.UNFOLDED else halos_of(window)
-    halos = halos[-1:] if source.gathering_warps or source.is_transposed_locally else halos
+    halos = halos[-1:] if source.reads_rows else halos
     for (tile_m, warps_m, resident), halo, square in itertools.product(_SHAPES, [*halos, ROLLING], (0, 1)):
         if square > halo or (read := source_for(source, halo)) is None:
             continue

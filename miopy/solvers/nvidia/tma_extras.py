@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from miopy import dtypes
-from miopy.problem import ConvProblem, extras_of
+from miopy.problem import extras_of
 from miopy.solvers.common import input_activation, moments
 from miopy.solvers.common.cost import smooth_max
+from miopy.solvers.common.direct_general import has_border_pass
 from miopy.solvers.common.grid import balanced, ceil_div
 from miopy.solvers.nvidia import specialised, tensor_cores
 
@@ -28,7 +29,7 @@ _RESULT_CYCLES, _CROWDED_RESULT_CYCLES, _COLUMN_CYCLES = 0.07, 0.11, 8.0
 
 def activating(pipeline: "Pipeline") -> "Pipeline | None":
     problem, extras = pipeline.problem, extras_of(pipeline.problem)
-    if not extras.input_activation or problem.dtype == dtypes.FLOAT8 or _has_border_pass(problem):
+    if not extras.input_activation or problem.dtype == dtypes.FLOAT8 or has_border_pass(problem):
         return None
     is_possible = (
         _knows_channels(pipeline) if extras.input_terms else input_activation.keeps_zeros(extras.input_activation)
@@ -36,16 +37,10 @@ def activating(pipeline: "Pipeline") -> "Pipeline | None":
     return _with_roles(replace(pipeline, activates=True)) if is_possible else None
 
 
-def _has_border_pass(problem: ConvProblem) -> bool:
-    """Another kernel then reads the input and writes some results again."""
-    return problem.direction == "backward_data" and problem.padding_mode != "zeros"
-
-
 def _knows_channels(pipeline: "Pipeline") -> bool:
     """Whether a box is lines of whole pieces of the input's own channels, all with the same terms."""
     source, (images, channels) = pipeline.source, pipeline.problem.shape_of("input_scale")
-    is_copied = not (source.in_planes or source.gathering_warps or source.is_transposed_locally)
-    is_in_lines = is_copied and source.window.channels == channels
+    is_in_lines = not (source.in_planes or source.reads_rows) and source.window.channels == channels
     is_one_image = images == 1 or (source.window.batch, pipeline.box.n) == (images, 1)
     return is_in_lines and is_one_image and channels * dtypes.size_of(pipeline.problem.dtype) % 16 == 0
 
@@ -55,7 +50,7 @@ def measuring(pipeline: "Pipeline") -> "Pipeline | None":
     if not extras_of(problem).moments or config.splits > 1 or problem.out_dtype not in dtypes.HALVES:
         return None
     is_in_chunks = store.across_channels and store.width == 8 and config.tile_n % 32 == 0
-    if _has_border_pass(problem) or window.groups > 1 or not is_in_chunks:
+    if has_border_pass(problem) or window.groups > 1 or not is_in_chunks:
         return None
     # A work-group must keep its columns, and meet the images one at a time and in order.
     images = problem.shape_of("moments")[0]
@@ -86,7 +81,8 @@ def constants(pipeline: "Pipeline") -> dict[str, int]:
     if pipeline.source.is_transposed_locally and not pipeline.device.architecture.inline_ptx:
         rewriters = 32 * pipeline.config.warps_m
     terms = pipeline.activates and extras_of(pipeline.problem).input_terms
-    most = 2 if pipeline.roles.loading_registers < (88 if terms else 56) else 4
+    wishes = specialised.MANY_REGISTERS if terms else specialised.FEW_REGISTERS
+    most = 2 if pipeline.roles.loading_registers < wishes[0] else 4
     batch = balanced(ceil_div(pipeline.box_bytes, 16 * rewriters), most) if rewriters else 0
     return {"REWRITERS": rewriters, "REWRITER_BATCH": batch} | {
         "INPUT_TERMS": bool(terms),

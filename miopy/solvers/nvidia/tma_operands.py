@@ -9,6 +9,7 @@ from miopy import dtypes
 from miopy.device import Device
 from miopy.plan import Plan
 from miopy.problem import ConvProblem
+from miopy.solvers.common.cost import tensor_bytes
 from miopy.solvers.common.gather import Panels, bytes_of, gather_launch
 from miopy.solvers.common.gemm_view import gemm_view, patch_matrix
 from miopy.solvers.common.geometry import Strides, geometry_of
@@ -65,6 +66,11 @@ class Source:
     def columns(self) -> int:
         """Of one group."""
         return self.window.filters * self.column_phases
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether the kernel itself makes lines of channels from rows of pixels."""
+        return self.gathering_warps > 0 or self.is_transposed_locally
 
     @property
     def skipped_lines(self) -> int:
@@ -203,7 +209,7 @@ def _unfolded(problem: ConvProblem, device: Device) -> Source | None:
     window, size = sliding_window_of(problem), dtypes.size_of(problem.dtype)
     patch, plane = window.patch, window.pixels // window.batch
     pitch = round_up(patch, 16 // size)
-    if window.pixels * pitch * size > sum(map(problem.bytes_of, "xwy")):
+    if window.pixels * pitch * size > tensor_bytes(problem):
         return None
     is_oihw = window.channels > 1 and window.w_channel > window.slides[2].w_stride
     patches = patch_matrix(problem, window, not is_oihw, 1, device.shapes_vary)

@@ -22,13 +22,12 @@ def box_of(source: Source, shapes_vary: bool, rows: int, halo: int, square: int)
         return None if square else tma_boxes.planes_box(extents, rows)
     if not shapes_vary and not source.is_transposed_locally and _waits_for_partial_sectors(source):
         return None if square else tma_boxes.overlapping_box(rows)
-    reads_rows = bool(source.gathering_warps) or source.is_transposed_locally
-    most = 1 << 16 if reads_rows else tma_boxes.MOST_BOX_ELEMENTS
+    most = 1 << 16 if source.reads_rows else tma_boxes.MOST_BOX_ELEMENTS
     limits = (most, *(most // slide.step for slide in window.slides))
     if source.rolled_taps > 1:
         extents = (extents[0], 1, extents[2] if window.slides[1].count > 1 else 1, extents[3])
     # With channels first, memory is read or written a row of the box at a time.
-    run_cost = 2.0 * (reads_rows + (window.result.channel > 1))
+    run_cost = 2.0 * (source.reads_rows + (window.result.channel > 1))
     multiple = widest(8, extents[3]) if run_cost else 1
     *outer, reach_w = tma_boxes.reaches_of(window, halo)
     reaches, in_pieces = (*outer, source.skipped_lines + reach_w), source.is_transposed_locally

@@ -11,6 +11,7 @@ from miopy.plan import Plan, renamed
 from miopy.problem import ConvProblem
 from miopy.solvers.base import Solver, Traits
 from miopy.solvers.common import split_k
+from miopy.solvers.common.cost import tensor_bytes
 from miopy.solvers.common.epilogue import Epilogue
 from miopy.solvers.common.grid import ceil_div, fill_zero, joined, round_up, widest
 from miopy.solvers.common.sliding_window import sliding_window_of
@@ -74,7 +75,7 @@ class WeightGradientTma(Solver):
         choices["line_bytes"] = (128 if round_up(band.channels, 64) <= 1.15 * round_up(band.channels, 32) else 64,)
         choices["tile_n"] = [tile for tile in choices["tile_n"] if tile >= min(band.filters, 64)]
         # The copies leave the workspace no larger than the tensors.
-        copies = max(sum(map(problem.bytes_of, "xwy")) // (4 * operands.elements), 1)
+        copies = max(tensor_bytes(problem) // (4 * operands.elements), 1)
         for values in itertools.product(*choices.values()):
             config = Config(dict(zip(choices, values, strict=True)), splits=1)
             if (whole := _tiling(problem, device, config)) is None:
