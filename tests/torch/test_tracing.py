@@ -151,6 +151,7 @@ def test_a_replaced_call_is_what_runs(owner, monkeypatch):
 
 def test_a_class_gives_its_own_attributes():
     layer = type("Negated", (nn.Conv2d,), {"__getattr__": negated_weight})(4, 4, 3, padding=1)
+    layer.load_state_dict(nn.Conv2d(4, 4, 3).state_dict())  # Its constructor initialised only a negated copy.
     assert_calls_alike(*pair(nn.Sequential(layer, nn.ReLU())), image())
 
 
