@@ -17,6 +17,7 @@ from typing import Any
 from miopy.bench import workload
 from miopy.dtypes import FLOAT8
 from miopy.problem import ConvProblem
+from miopy.solvers.common.cost import tensor_bytes
 from tools.chart import PERFORMANCE, rows_of
 from tools.fit import layers_in
 
@@ -47,7 +48,7 @@ def row_of(label: str, measured: dict[ConvProblem, Any]) -> str | None:
         timing, peer = line["timings"][0], line["peer_seconds"] or 0
         ours, peers = ours + timing["seconds"] * layer.count, peers + peer * layer.count
         lost += timing["seconds"] > peer
-        workspace = max(workspace, timing["workspace_bytes"] / sum(map(layer.problem.bytes_of, "xwy")))
+        workspace = max(workspace, timing["workspace_bytes"] / tensor_bytes(layer.problem))
     beside = f"{peers * 1e6:,.0f} | **{peers / ours:.2f}** | {lost} of {len(layers)}" if peers else "| |"
     return f"| {label} | {ours * 1e6:,.0f} | {beside} | {workspace:.2f} |"
 

@@ -11,6 +11,7 @@ import torch
 
 from miopy.bench.cuda_race import Turns
 from miopy.problem import ConvProblem
+from miopy.solvers.common.cost import tensor_bytes
 from tools import cudnn_gate
 
 _HANG_SECONDS = 15
@@ -35,7 +36,7 @@ class SharedCard(Turns):
     @contextlib.contextmanager
     def search(self, problem: ConvProblem) -> Iterator[None]:
         """A kernel of PyTorch's own runs once out of turn, which the medians of the others' rounds absorb."""
-        is_large = sum(map(problem.bytes_of, "xwy")) > _MOST_WAITING_BYTES
+        is_large = tensor_bytes(problem) > _MOST_WAITING_BYTES
         with self._late_turn() as begin, cudnn_gate.calling(begin):
             if is_large or not self._has_gate:
                 begin()

@@ -43,9 +43,8 @@ def source_for(source: Source, halo: int) -> Source | None:
 
 def rolls_in_vain(pipeline: Pipeline) -> bool:
     """Whether too many tiles would only prepare sums, or the sums would crowd the registers in which they move."""
-    config, preparing = pipeline.config, pipeline.source.rolled_taps - 1
-    sums = config.tile_m * pipeline.product_columns // (32 * config.warps_m)
-    return preparing > 0 and (pipeline.run < 2 * preparing or sums > 128)
+    preparing = pipeline.source.preparing_tiles
+    return preparing > 0 and (pipeline.run < 2 * preparing or pipeline.sums > 128)
 
 
 def tiles_n_of(phases: int) -> list[int]:

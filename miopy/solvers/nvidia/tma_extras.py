@@ -65,7 +65,7 @@ def _with_roles(pipeline: "Pipeline") -> "Pipeline | None":
     config, gathering = pipeline.config, pipeline.source.gathering_warps
     blocks = config.tile_m // (16 * config.warps_m)
     carried = pipeline.store.moments * (config.tile_n // 32 * 3 + 4 * blocks + 12)
-    held = blocks * pipeline.product_columns // 2 * (1 + pipeline.promotes) + carried
+    held = pipeline.sums * (1 + pipeline.promotes) + carried
     holds_much = extras_of(pipeline.problem).input_terms or pipeline.source.is_transposed_locally
     wishes = (specialised.MANY_REGISTERS if holds_much else specialised.FEW_REGISTERS) if _rewrites(pipeline) else ()
     roles = specialised.roles_of(config.warps_m, gathering, config.resident, held, pipeline.product_columns, wishes)

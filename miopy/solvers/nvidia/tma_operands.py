@@ -68,6 +68,11 @@ class Source:
         return self.window.filters * self.column_phases
 
     @property
+    def preparing_tiles(self) -> int:
+        """Those that only add to rolling sums, before the first that stores."""
+        return self.rolled_taps - 1
+
+    @property
     def reads_rows(self) -> bool:
         """Whether the kernel itself makes lines of channels from rows of pixels."""
         return self.gathering_warps > 0 or self.is_transposed_locally

@@ -60,7 +60,7 @@ class Pipeline:
     def walkers(self) -> int:
         """For moments, each keeps its columns."""
         if self.source.rolled_taps > 1:
-            return ceil_div(max(self.tiles - self.source.rolled_taps + 1, 0), self.run)
+            return ceil_div(max(self.tiles - self.source.preparing_tiles, 0), self.run)
         return specialised.walkers_of(
             self.device, self.roles, self.tiles, self.column_tiles if self.store.moments else 1
         )
@@ -68,12 +68,17 @@ class Pipeline:
     @property
     def run(self) -> int:
         """The tiles that one work-group stores."""
-        stored = max(self.tiles - self.source.rolled_taps + 1, 1)
+        stored = max(self.tiles - self.source.preparing_tiles, 1)
         return ceil_div(stored, self.device.compute_units * self.config.resident)
 
     @property
     def product_columns(self) -> int:
         return self.config.tile_n * self.source.rolled_taps
+
+    @property
+    def sums(self) -> int:
+        """Those of the product that one work-item holds."""
+        return self.config.tile_m * self.product_columns // (32 * self.config.warps_m)
 
     @property
     def box_bytes(self) -> int:
@@ -83,7 +88,7 @@ class Pipeline:
     def tiles(self) -> int:
         window = self.source.window
         batch, depth, *plane = tma_boxes.extents_of(window)
-        boxes = self.box.count((batch, depth + self.source.rolled_taps - 1, *plane))
+        boxes = self.box.count((batch, depth + self.source.preparing_tiles, *plane))
         return boxes * self.column_tiles * window.phases * self.config.splits
 
     @property

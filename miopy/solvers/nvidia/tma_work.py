@@ -42,7 +42,7 @@ def work_of(pipeline: "Pipeline", rings: "Rings") -> tma_cost.Work:
     work = tma_cost.Work(
         pipeline.roles,
         store,
-        pipeline.tiles if source.rolled_taps == 1 else pipeline.walkers * (pipeline.run + source.rolled_taps - 1),
+        pipeline.tiles if source.rolled_taps == 1 else pipeline.walkers * (pipeline.run + source.preparing_tiles),
         _least_bytes(pipeline.problem)
         + (pipeline.problem.residual + extras_of(pipeline.problem).addend) * pipeline.problem.bytes_of("residual")
         + 4 * (config.splits - 1) * source.results,
